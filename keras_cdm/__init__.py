@@ -1,0 +1,31 @@
+"""Class-based decorrelation regularizers for Keras 3."""
+
+from keras_cdm import plots
+from keras_cdm.attachment import attach, detach, with_labels
+from keras_cdm.callbacks import CovarianceMonitor, FactorScheduler
+from keras_cdm.layers import (
+    CDMRegularization,
+    DeCovRegularization,
+    EDMRegularization,
+    LogDetCDMRegularization,
+)
+from keras_cdm.penalties import cdm_penalty, decov_penalty, edm_penalty, logdet_cdm_penalty
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CDMRegularization",
+    "CovarianceMonitor",
+    "DeCovRegularization",
+    "EDMRegularization",
+    "FactorScheduler",
+    "LogDetCDMRegularization",
+    "attach",
+    "cdm_penalty",
+    "decov_penalty",
+    "detach",
+    "edm_penalty",
+    "logdet_cdm_penalty",
+    "plots",
+    "with_labels",
+]

@@ -1,0 +1,144 @@
+"""Turns labels into the class-averaging operator Q = AAᵀ.
+
+A has one column per class. Its entry for a row of weight w and membership m, in a class of total
+weight c, is m·√(w/c). Hard labels leave one entry per row, so they never form A.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import ClassVar
+
+from keras import ops
+from keras.backend import is_float_dtype, result_type
+
+from keras_cdm.tensors import Result, Tensor, branch, dtype_of, nonzero
+
+
+@dataclass(frozen=True)
+class HardClasses:
+    """Every row belongs to one class."""
+
+    hard: ClassVar[bool] = True
+    index: Tensor  # (N,) classes renumbered from 0, without gaps
+    anchor: Tensor  # (N,) a row of the same class
+    entry: Tensor  # (N, 1) each row's entry of A
+    columns: int | Tensor  # of A; those beyond the classes present are zero
+    count: Tensor  # classes present
+
+    def collect(self, rows: Tensor) -> Tensor:
+        """Aᵀ·rows."""
+        return ops.segment_sum(self.entry * rows, self.index, self.columns)
+
+    def spread(self, class_rows: Tensor) -> Tensor:
+        """A·class_rows."""
+        return self.entry * ops.take(class_rows, self.index, axis=0)
+
+    def narrowed(self, kernel: Callable[["Classes"], Result]) -> Result:
+        """Run `kernel` with few columns if the classes fit, so that nobody need count them."""
+        few = ops.shape(self.index)[0] // 8 + 1
+        return branch(
+            ops.max(self.index) < few,
+            lambda: kernel(replace(self, columns=few)),
+            lambda: kernel(self),
+        )
+
+
+@dataclass(frozen=True)
+class SoftClasses:
+    """Rows may belong to several classes in part."""
+
+    hard: ClassVar[bool] = False
+    matrix: Tensor  # A
+    columns: int | Tensor
+    count: Tensor  # tr Q, which is the number of classes present when labels are hard
+
+    def collect(self, rows: Tensor) -> Tensor:
+        return ops.transpose(self.matrix) @ rows
+
+    def spread(self, class_rows: Tensor) -> Tensor:
+        return self.matrix @ class_rows
+
+    def narrowed(self, kernel: Callable[["Classes"], Result]) -> Result:
+        return kernel(self)
+
+
+Classes = HardClasses | SoftClasses
+Grouping = Callable[[Tensor], Classes]  # from the rows' weights
+
+
+def average(classes: Classes, rows: Tensor) -> Tensor:
+    """Q·rows."""
+    return classes.spread(classes.collect(rows))
+
+
+def with_classes(
+    labels: Tensor, weights: Tensor, compute: Callable[[Grouping, Tensor], Result]
+) -> Result:
+    """Call `compute(grouping, weights)`, with the weights of unlabelled rows set to zero.
+
+    Targets that cannot be classes, such as those of a regression, leave every row unlabelled.
+    """
+    if len(labels.shape) == 1 or labels.shape[1] == 1:
+        ids, weights = _labelled_ids(ops.reshape(labels, (-1,)), weights)
+        return compute(partial(_hard_classes, ids), weights)
+
+    labels = ops.cast(labels, weights.dtype)
+    lowest, highest = ops.min(labels, axis=1), ops.max(labels, axis=1)
+    total = ops.sum(labels, axis=1)
+    mixed_signs = ops.any((lowest < 0) & (highest > 0) & (weights != 0))
+    labelled = (total > 0) & ~mixed_signs
+    weights = weights * ops.cast(labelled, weights.dtype)
+    return branch(
+        ops.all((highest == total) | (weights == 0)),
+        lambda: compute(partial(_hard_classes, ops.argmax(labels, axis=1)), weights),
+        lambda: compute(partial(_soft_classes, labels / nonzero(total)[:, None]), weights),
+    )
+
+
+def _labelled_ids(ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the ids in a signed type that every backend sorts, and the labelled rows' weights."""
+    dtype = dtype_of(ids)
+    if is_float_dtype(dtype):
+        ids = ops.cast(ids, result_type(dtype, "float32"))
+        fractions = ops.any((ids % 1 > 0) & (weights != 0))
+        return ids, weights * ops.cast((ids >= 0) & ~fractions, weights.dtype)
+    ids = ops.cast(ids, "int64" if dtype.endswith("64") else "int32")
+    if dtype.startswith("int"):
+        return ids, weights * ops.cast(ids >= 0, weights.dtype)
+    return ids, weights  # a large unsigned id wraps around, but stays distinct
+
+
+def _hard_classes(ids: Tensor, weights: Tensor) -> HardClasses:
+    size = ops.shape(ids)[0]
+    # Rows without weight form a class of their own, so they are nobody's anchor.
+    ids = ops.where(weights == 0, -ops.ones_like(ids), ids)
+    order = ops.argsort(ids)
+    ordered = ops.take(ids, order, axis=0)
+    starts = ops.pad(ops.cast(ordered[1:] != ordered[:-1], "int32"), [[1, 0]])
+    index = ops.segment_sum(ops.cumsum(starts), order, size)
+    last_rows = ops.segment_max(ops.arange(size, dtype="int32"), index, size)
+    class_weights = ops.segment_sum(weights, index, size)
+    return HardClasses(
+        index=index,
+        anchor=ops.take(last_rows, index, axis=0),
+        entry=ops.sqrt(weights / nonzero(ops.take(class_weights, index, axis=0)))[:, None],
+        columns=size,
+        count=ops.sum(ops.cast(class_weights != 0, weights.dtype)),
+    )
+
+
+def _soft_classes(memberships: Tensor, weights: Tensor) -> SoftClasses:
+    weights = weights[:, None]
+    memberships = ops.where(weights == 0, ops.zeros((), weights.dtype), memberships)
+    matrix = memberships * ops.sqrt(weights / nonzero(ops.sum(weights * memberships, axis=0)))
+    rows, classes = ops.shape(matrix)
+    columns = min(rows, classes) if isinstance(rows, int) else ops.minimum(rows, classes)
+    # Only AAᵀ matters, so with more classes than rows a square factor of it serves as well.
+    # XLA wants one shape from both sides, hence the slice.
+    narrow = branch(
+        classes > rows,
+        lambda: ops.transpose(ops.qr(ops.transpose(matrix))[1]),
+        lambda: matrix[:, :columns],
+    )
+    return SoftClasses(narrow, columns, ops.sum(matrix * matrix))

@@ -1,0 +1,130 @@
+"""The penalties' formulas, on one pooled batch."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_cdm import kernels
+from keras_cdm.centring import Centred, centre, split
+from keras_cdm.classes import Classes, Grouping, with_classes
+from keras_cdm.logdet import logdet_ratio
+from keras_cdm.tensors import Tensor, nonzero, with_gradient
+
+# 1/a, as a share of the total variance. It also bounds the matrices' condition number.
+LOGDET_RIDGE = 1 / 32
+
+
+class Batch(NamedTuple):
+    rows: Tensor  # (N, D)
+    weights: Tensor  # (N,)
+    labels: Tensor | None
+
+
+class Penalty(NamedTuple):
+    value: Tensor  # differentiable; 0 where the formula is undefined
+    skip: Tensor  # whether training should leave this batch unpenalised
+
+
+class _Terms(NamedTuple):
+    value: Tensor
+    gradient: Tensor  # by the centred batch X
+    undefined: Tensor
+    unreliable: Tensor | bool = False
+
+
+def cdm(batch: Batch) -> Penalty:
+    """Equations 9 and 23: ln S(C_mix) − ln S(C_class)."""
+
+    def formula(centred: Centred, classes: Classes, size: Tensor) -> _Terms:
+        mix_energy, class_energy, gradient = kernels.log_energy_ratio(centred, classes)
+        vanishes = ops.minimum(mix_energy, class_energy) <= kernels.UNDERFLOW
+        value = ops.log(mix_energy / class_energy)
+        # When nearly every row is alone in its class, C_class rests on a few pairs. A value this
+        # large then says that they are near duplicates, and the gradient is 1 / their distance.
+        near_duplicates = (2 * size <= 3 * classes.count) & (value > 10)
+        return _Terms(value, gradient, vanishes | _no_classes(classes, size), near_duplicates)
+
+    return _evaluate(formula, batch)
+
+
+def logdet_cdm(batch: Batch, trim: float | None) -> Penalty:
+    """(ln det(I + a·C_class) − ln det(I + a·C_mix)) / (K − 1), for K classes present."""
+
+    def formula(centred: Centred, classes: Classes, size: Tensor) -> _Terms:
+        value, gradient, constant = logdet_ratio(centred, classes, LOGDET_RIDGE)
+        contrasts = ops.maximum(classes.count - 1, 1)
+        return _Terms(
+            value / contrasts, gradient / contrasts, constant | _no_classes(classes, size)
+        )
+
+    return _evaluate(formula, batch, trim)
+
+
+def decov(batch: Batch) -> Penalty:
+    """S(C_mix), equation 10."""
+
+    def formula(centred: Centred, _: None, size: Tensor) -> _Terms:
+        energy, pull = kernels.energy_and_pull(centred.total, centred.total)
+        square = centred.scale * centred.scale
+        return _Terms(energy / 2 * square * square, pull * (2 * square) * square, size < 2)
+
+    return _evaluate(formula, batch)
+
+
+def edm(batch: Batch, groups: int) -> Penalty:
+    """DeCov on the means of equal, contiguous groups of units."""
+    grouped = ops.reshape(batch.rows, (-1, groups, batch.rows.shape[1] // groups))
+    return decov(batch._replace(rows=ops.mean(grouped, axis=2)))
+
+
+def _trimmed(rows: Tensor, classes: Classes, weights: Tensor, trim: float) -> Tensor:
+    """Zero the weights of rows far from their class's mean, which are often mislabelled."""
+    within = split(centre(rows, weights), classes).within
+    spread = ops.sum(within * within, axis=1)  # squared distance times the row's share
+    even_spread = ops.sum(spread) * weights / nonzero(ops.sum(weights))
+    # A row that is alone in its class lies on its mean, and says nothing about usual distances.
+    informative = ops.cast(spread > 1e-6 * even_spread, weights.dtype)
+    coverage = ops.sum(informative * weights) / nonzero(ops.sum(weights))
+    return weights * ops.cast(~(spread * coverage > trim * even_spread), weights.dtype)
+
+
+def _no_classes(classes: Classes, size: Tensor) -> Tensor:
+    """One class only, or no two rows that share one. Soft counts carry rounding."""
+    return (classes.count < 1 + 1e-4) | (classes.count >= size)
+
+
+def _evaluate(formula: Callable[..., _Terms], batch: Batch, trim: float | None = None) -> Penalty:
+    """Run a formula outside autodiff, then hand its closed-form gradient to autodiff."""
+    batch = _nonempty(batch)
+    rows, weights = ops.stop_gradient(batch.rows), ops.stop_gradient(batch.weights)
+    zero = ops.zeros((), rows.dtype)
+
+    def run(grouping: Grouping | None, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if grouping and trim is not None:
+            weights = _trimmed(rows, grouping(weights), weights, trim)
+        centred, classes = centre(rows, weights), grouping(weights) if grouping else None
+        terms = formula(centred, classes, ops.sum(ops.cast(weights != 0, rows.dtype)))
+        value = ops.where(terms.undefined, zero, terms.value)
+        slope = ops.where(terms.undefined, zero, centred.slope)
+        skip = ops.logical_or(terms.undefined, terms.unreliable) & centred.finite
+        return ops.where(centred.finite, value, zero + float("nan")), slope * terms.gradient, skip
+
+    if batch.labels is None:
+        value, gradient, skip = run(None, weights)
+    else:
+        value, gradient, skip = with_classes(ops.stop_gradient(batch.labels), weights, run)
+    return Penalty(with_gradient(batch.rows, value, gradient), skip)
+
+
+def _nonempty(batch: Batch) -> Batch:
+    """Give an empty batch one row of weight 0. XLA cannot even compile an anchor without rows."""
+    size = ops.shape(batch.rows)[0]
+    if not ops.is_tensor(size) and size != 0:
+        return batch
+    missing = 1 - ops.minimum(size, 1) if ops.is_tensor(size) else 1
+
+    def padded(tensor: Tensor) -> Tensor:
+        return ops.concatenate([tensor, ops.zeros((missing, *tensor.shape[1:]), tensor.dtype)])
+
+    return Batch(*(None if tensor is None else padded(tensor) for tensor in batch))

@@ -1,0 +1,291 @@
+"""Layers that add a penalty to the loss and pass their activations through."""
+
+from typing import Any, ClassVar
+
+import keras
+from keras import ops
+
+from keras_cdm import checks, formulas
+from keras_cdm.formulas import Batch, Penalty
+from keras_cdm.penalties import prepare
+from keras_cdm.penalty_log import PenaltyLog
+from keras_cdm.replicas import statistical_batches
+from keras_cdm.tensors import Tensor
+
+serializable = keras.saving.register_keras_serializable(package="keras_cdm")
+
+
+class Regularization(keras.layers.Layer):
+    """What all four layers share. Subclasses supply `penalty`."""
+
+    needs_labels: ClassVar[bool] = False
+    floor: float | None = None
+
+    def __init__(
+        self, factor: float, data_format: str | None, synchronized: bool, **kwargs: Any
+    ) -> None:
+        # Autocasting would round float labels, and change the activations' dtype.
+        super().__init__(**{**kwargs, "autocast": False})
+        self.supports_masking = True
+        self.data_format = checks.data_format(data_format)
+        self.synchronized = bool(synchronized)
+        self._initial_factor = checks.number("factor", factor, minimum=0)
+        advice = "A batch needs at least two rows of non-zero weight."
+        if self.needs_labels:
+            advice = (
+                "They had no class to measure: a batch needs two classes, two different rows of "
+                "one class, and live units. Check that the labels are classes, not regression "
+                "targets or fractions, that the data is shuffled, and that batches are large enough."
+            )
+        self.log = PenaltyLog(self.name, advice)
+
+    def penalty(self, batch: Batch) -> Penalty:
+        raise NotImplementedError
+
+    @property
+    def factor(self) -> float:
+        """The penalty's weight in the loss. Setting it takes effect without recompiling."""
+        changed = float(self.changed_factor.numpy()) if self.built else -1.0
+        return self._initial_factor if changed < 0 else changed
+
+    @factor.setter
+    def factor(self, value: float) -> None:
+        value = checks.number("factor", value, minimum=0)
+        if self.built:
+            self.changed_factor.assign(value)
+        else:
+            self._initial_factor = value
+
+    def build(self, input_shape: Any) -> None:
+        # Negative until `factor` is set, so that weights copied from a model with another factor
+        # leave this one's alone, while a checkpoint still resumes a schedule.
+        self.changed_factor = self.add_weight(
+            shape=(),
+            initializer=keras.initializers.Constant(-1),
+            dtype="float32",
+            trainable=False,
+            aggregation="only_first_replica",
+            name="changed_factor",
+        )
+
+    def load_own_variables(self, store: Any) -> None:
+        if len(store.keys()):  # the checkpoint of a model without penalties has no entry
+            super().load_own_variables(store)
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        for value in keras.tree.flatten(inputs):
+            checks.numeric_labels(value)  # before Keras fails to convert strings
+        return super().__call__(inputs, *args, **kwargs)
+
+    def call(
+        self,
+        inputs: Any,
+        sample_weight: Tensor | None = None,
+        training: bool | None = None,
+        mask: Any = None,
+        inputs_mask: Any = None,  # Keras's name for `mask` when `sample_weight` is given too
+    ) -> Tensor:
+        activations, labels = self._unpack(inputs)
+        unlabelled = self.needs_labels and labels is None
+        if unlabelled and training:
+            raise ValueError(
+                f"Layer '{self.name}' needs labels to train. Received: labels=None. Feed them as "
+                "an input (see `keras_cdm.with_labels`), or use `keras_cdm.attach`."
+            )
+        if unlabelled or (training is not None and not training):
+            self.log.record_inference()
+            return activations
+
+        mask = keras.tree.flatten(inputs_mask if mask is None else mask)[0]
+        batch = prepare(activations, labels, sample_weight, mask, self.data_format)
+        parts = statistical_batches(batch, self.synchronized)
+        changed = ops.convert_to_tensor(self.changed_factor)
+        factor = ops.where(changed < 0, self._initial_factor, changed)
+        for part in parts:
+            value, skip = self.penalty(part)
+            floored = value if self.floor is None else _at_least(value, self.floor)
+            value, floored = (ops.where(skip, ops.zeros_like(v), v) for v in (value, floored))
+            self.log.record(value, skip, call=len(self.losses))
+            loss = ops.cast(factor, floored.dtype) * floored / len(parts)
+            self.add_loss(ops.cast(loss, keras.config.floatx()))
+        return activations
+
+    def compute_output_spec(
+        self, inputs: Any, sample_weight: Tensor | None = None, **kwargs: Any
+    ) -> keras.KerasTensor:
+        activations, labels = self._unpack(inputs)
+        checks.shapes(activations, labels, sample_weight)
+        return keras.KerasTensor(activations.shape, dtype=activations.dtype)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape[0] if self.needs_labels else input_shape
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return keras.tree.flatten(previous_mask)[0]
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "factor": self.factor,
+            "data_format": self.data_format,
+            "synchronized": self.synchronized,
+        }
+
+    def _unpack(self, inputs: Any) -> tuple[Tensor, Tensor | None]:
+        pair = isinstance(inputs, list | tuple) and len(inputs) == 2
+        if self.needs_labels and pair and not any(map(keras.tree.is_nested, inputs)):
+            return inputs[0], inputs[1]
+        if not self.needs_labels and not keras.tree.is_nested(inputs):
+            return inputs, None
+        received = keras.tree.map_structure(lambda x: x is not None and list(x.shape), inputs)
+        usage = (
+            "`layer([activations, labels])`. To train on plain (x, y), use `keras_cdm.attach`"
+            if self.needs_labels
+            else "`layer(activations)`, without labels"
+        )
+        raise ValueError(
+            f"{type(self).__name__} must be called as {usage}. Received inputs of shape {received}."
+        )
+
+
+def _at_least(value: Tensor, floor: float) -> Tensor:
+    return ops.where(value < floor, ops.full_like(value, floor), value)  # keeps NaN
+
+
+@serializable
+class CDMRegularization(Regularization):
+    """Adds `factor * max(cdm_penalty, floor)` to the loss (Zhang, Liu and Du, 2024).
+
+    The penalty applies unless `training=False`. The paper's setting is `factor=0.3, floor=None`.
+
+    Args:
+        factor: The penalty's weight.
+        floor: The value below which the penalty stops pulling, or `None`. The formula has no lower
+            bound, and networks that chase it lose accuracy.
+        data_format: `"channels_last"` or `"channels_first"`. Defaults to Keras's setting.
+        synchronized: Whether replicas pool their rows, so that several devices act as one.
+
+    Call arguments:
+        inputs: `[activations, labels]`, as for `cdm_penalty`. A Keras mask is honoured.
+        sample_weight: Optional weights of the rows, of shape `(batch,)`.
+
+    Returns:
+        The activations, unchanged.
+
+    >>> images, labels = keras.Input((8, 8, 3)), keras.Input(())
+    >>> CDMRegularization()([keras.layers.Conv2D(16, 3)(images), labels]).shape
+    (None, 6, 6, 16)
+    """
+
+    needs_labels = True
+
+    def __init__(
+        self,
+        factor: float = 0.03,
+        *,
+        floor: float | None = 0.0,
+        data_format: str | None = None,
+        synchronized: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(factor, data_format, synchronized, **kwargs)
+        self.floor = None if floor is None else checks.number("floor", floor)
+
+    def penalty(self, batch: Batch) -> Penalty:
+        return formulas.cdm(batch)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "floor": self.floor}
+
+
+@serializable
+class LogDetCDMRegularization(Regularization):
+    """Adds `factor * logdet_cdm_penalty` to the loss. This form is this library's extension.
+
+    It is bounded, so has no floor. `trim` is as for `logdet_cdm_penalty`; the other arguments and
+    the call arguments are those of `CDMRegularization`.
+
+    >>> features, labels = keras.Input((64,)), keras.Input(())
+    >>> LogDetCDMRegularization()([features, labels]).shape
+    (None, 64)
+    """
+
+    needs_labels = True
+
+    def __init__(
+        self,
+        factor: float = 1.0,
+        *,
+        trim: float | None = 1.5,
+        data_format: str | None = None,
+        synchronized: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(factor, data_format, synchronized, **kwargs)
+        self.trim = checks.trim(trim)
+
+    def penalty(self, batch: Batch) -> Penalty:
+        return formulas.logdet_cdm(batch, self.trim)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "trim": self.trim}
+
+
+@serializable
+class DeCovRegularization(Regularization):
+    """Adds `factor * decov_penalty` to the loss (Cogswell et al., arXiv:1511.06068).
+
+    It takes the activations alone. Other arguments are those of `CDMRegularization`.
+
+    >>> DeCovRegularization(0.1)(keras.Input((64,))).shape
+    (None, 64)
+    """
+
+    def __init__(
+        self,
+        factor: float = 0.1,
+        *,
+        data_format: str | None = None,
+        synchronized: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(factor, data_format, synchronized, **kwargs)
+
+    def penalty(self, batch: Batch) -> Penalty:
+        return formulas.decov(batch)
+
+
+@serializable
+class EDMRegularization(Regularization):
+    """Adds `factor * edm_penalty` to the loss: our reading of Gu et al., IJCAI 2018.
+
+    It takes the activations alone, and `groups` must divide their width. Other arguments are
+    those of `CDMRegularization`.
+
+    >>> EDMRegularization(0.1, groups=8)(keras.Input((64,))).shape
+    (None, 64)
+    """
+
+    def __init__(
+        self,
+        factor: float = 0.1,
+        groups: int = 10,
+        *,
+        data_format: str | None = None,
+        synchronized: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(factor, data_format, synchronized, **kwargs)
+        self.groups = checks.groups(groups)
+
+    def build(self, input_shape: Any) -> None:
+        width = input_shape[1 if self.data_format == "channels_first" else -1]
+        if isinstance(width, int):  # other inputs get a better message when called
+            checks.groups(self.groups, width)
+        super().build(input_shape)
+
+    def penalty(self, batch: Batch) -> Penalty:
+        return formulas.edm(batch, checks.groups(self.groups, batch.rows.shape[1]))
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "groups": self.groups}

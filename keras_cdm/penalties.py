@@ -1,0 +1,129 @@
+"""The penalties as differentiable functions, with no factor and no floor."""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_cdm import checks, formulas
+from keras_cdm.pooling import pool
+from keras_cdm.tensors import Tensor
+
+
+def cdm_penalty(
+    activations: Tensor,
+    labels: Tensor,
+    *,
+    sample_weight: Tensor | None = None,
+    mask: Tensor | None = None,
+    data_format: str | None = None,
+) -> Tensor:
+    """The Class-Based Decorrelation penalty, ln S(C_mix) − ln S(C_class).
+
+    S is half the sum of a matrix's squared off-diagonal entries, C_mix is the batch's covariance
+    and C_class its pooled within-class covariance (Zhang, Liu and Du, 2024, equations 4 to 11).
+
+    Args:
+        activations: Shape `(batch, ..., units)`. Spatial and time axes are averaged first.
+        labels: Ids of shape `(batch,)` or `(batch, 1)`, or one-hot, soft or multi-hot rows of
+            shape `(batch, classes)`. A negative id or an all-zero row means unlabelled.
+        sample_weight: Non-negative weights of the rows, of shape `(batch,)`.
+        mask: Which steps or positions count, of shape `(batch, ...)`.
+        data_format: `"channels_last"` or `"channels_first"`. Defaults to Keras's setting.
+
+    Returns:
+        A scalar, in float32 at least. It is 0, with zero gradient, if either S vanishes.
+
+    >>> activations = [[3.0, 3.0], [1.0, 1.0], [-1.0, -1.0], [-3.0, -3.0]]
+    >>> round(float(cdm_penalty(activations, [0, 0, 1, 1])), 4)  # ln 25 − ln 1
+    3.2189
+    """
+    batch = prepare(activations, _required(labels), sample_weight, mask, data_format)
+    return formulas.cdm(batch).value
+
+
+def logdet_cdm_penalty(
+    activations: Tensor,
+    labels: Tensor,
+    *,
+    trim: float | None = 1.5,
+    sample_weight: Tensor | None = None,
+    mask: Tensor | None = None,
+    data_format: str | None = None,
+) -> Tensor:
+    """This library's log-determinant form of CDM, between −ln 33 and 0.
+
+    It is (ln det(I + a·C_class) − ln det(I + a·C_mix)) / (K − 1), for K classes in the batch and
+    a = 32 / tr(C_mix): minus an estimate of what the activations tell about the class.
+
+    Args:
+        trim: Leaves out rows whose squared distance from their class's mean exceeds `trim` times
+            the usual one, so that wrong labels are not pulled in. `None` keeps all rows.
+
+    Other arguments are those of `cdm_penalty`.
+
+    >>> activations = [[3.0, 3.0], [1.0, 1.0], [-1.0, -1.0], [-3.0, -3.0]]
+    >>> round(float(logdet_cdm_penalty(activations, [0, 0, 1, 1])), 4)
+    -1.4949
+    """
+    batch = prepare(activations, _required(labels), sample_weight, mask, data_format)
+    return formulas.logdet_cdm(batch, checks.trim(trim)).value
+
+
+def decov_penalty(
+    activations: Tensor,
+    *,
+    sample_weight: Tensor | None = None,
+    mask: Tensor | None = None,
+    data_format: str | None = None,
+) -> Tensor:
+    """The DeCov penalty, S(C_mix) (Cogswell et al., arXiv:1511.06068).
+
+    Arguments are those of `cdm_penalty`. The value grows with the fourth power of the scale.
+
+    >>> round(float(decov_penalty([[3.0, 3.0], [1.0, 1.0], [-1.0, -1.0], [-3.0, -3.0]])), 3)
+    25.0
+    """
+    return formulas.decov(prepare(activations, None, sample_weight, mask, data_format)).value
+
+
+def edm_penalty(
+    activations: Tensor,
+    groups: int,
+    *,
+    sample_weight: Tensor | None = None,
+    mask: Tensor | None = None,
+    data_format: str | None = None,
+) -> Tensor:
+    """DeCov on the means of `groups` equal, contiguous groups of units.
+
+    This is our reading of EDM (Gu et al., IJCAI 2018), from its abstract. Other arguments are
+    those of `cdm_penalty`.
+
+    >>> round(float(edm_penalty([[0.0, 2.0, 2.0, 2.0], [-2.0, 0.0, -4.0, 0.0]], groups=2)), 3)
+    4.0
+    """
+    batch = prepare(activations, None, sample_weight, mask, data_format)
+    return formulas.edm(batch, checks.groups(groups, batch.rows.shape[1])).value
+
+
+def prepare(
+    activations: Any, labels: Any, sample_weight: Any, mask: Any, data_format: str | None
+) -> formulas.Batch:
+    """Convert, check and pool one batch."""
+    if labels is not None and not ops.is_tensor(labels):
+        labels = np.asarray(labels)
+        checks.numeric_labels(labels)
+    activations, labels, sample_weight, mask = (
+        None if value is None else ops.convert_to_tensor(value)
+        for value in (activations, labels, sample_weight, mask)
+    )
+    checks.shapes(activations, labels, sample_weight)
+    rows, weights = pool(activations, sample_weight, mask, checks.data_format(data_format))
+    return formulas.Batch(rows, weights, labels)
+
+
+def _required(labels: Any) -> Any:
+    if labels is None:
+        raise ValueError("This penalty needs one class label per sample. Received: labels=None")
+    return labels

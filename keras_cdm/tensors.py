@@ -1,0 +1,44 @@
+"""Small tensor helpers that behave alike on every backend."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import keras
+from keras import ops
+
+Tensor: TypeAlias = Any
+Result = TypeVar("Result")
+
+
+def dtype_of(tensor: Tensor) -> str:
+    return keras.backend.standardize_dtype(tensor.dtype)
+
+
+def branch(
+    condition: bool | Tensor, if_true: Callable[[], Result], if_false: Callable[[], Result]
+) -> Result:
+    """Like `ops.cond`, but traces nothing when shapes or eager values settle the condition."""
+    try:
+        chosen = if_true if bool(condition) else if_false
+    except (TypeError, RuntimeError):  # the condition is symbolic
+        return ops.cond(condition, if_true, if_false)
+    return chosen()
+
+
+def nonzero(divisor: Tensor) -> Tensor:
+    """Replace zeros by ones, for quotients whose numerator is then zero too."""
+    return divisor + ops.cast(divisor == 0, divisor.dtype)
+
+
+def identity_like(matrix: Tensor) -> Tensor:
+    return ops.eye(ops.shape(matrix)[1], dtype=matrix.dtype)
+
+
+@ops.custom_gradient
+def with_gradient(rows: Tensor, value: Tensor, gradient: Tensor) -> Tensor:
+    """Return the scalar `value`, and tell autodiff that d value / d rows is `gradient`."""
+
+    def backward(*args: Tensor, upstream: Tensor = None) -> tuple[Tensor, None, None]:
+        return (args[0] if upstream is None else upstream) * gradient, None, None
+
+    return value + 0, backward

@@ -1,0 +1,103 @@
+"""The equations as naive float64 loops, and their gradients by complex-step differentiation.
+
+Nothing here shares code or algebra with the library: no Gram matrices, no derived gradients
+(except `cdm_gradient`, which the complex step checks).
+"""
+
+import numpy as np
+
+
+def memberships(labels):
+    labels = np.asarray(labels)
+    if labels.ndim == 2 and labels.shape[1] > 1:
+        labels = labels.astype("float64")
+        totals = labels.sum(axis=1, keepdims=True)
+        return labels / np.where(totals > 0, totals, np.inf)
+    ids = labels.ravel()
+    return np.stack([(ids == k) & (ids >= 0) for k in np.unique(ids)], axis=1).astype("float64")
+
+
+def covariance(rows, weights):
+    """Equations 4 and 5."""
+    mean = sum(w * row for w, row in zip(weights, rows, strict=True)) / weights.sum()
+    deviations = rows - mean
+    return (weights[:, None] * deviations).T @ deviations / weights.sum()
+
+
+def covariances(rows, labels, weights=None):
+    """C_mix, and C_class of equations 6 to 8."""
+    member = memberships(labels)
+    weights = member.sum(axis=1) * (1 if weights is None else weights)
+    within_class = 0
+    for column in member.T:
+        if (weights * column).sum() > 0:
+            share = (weights * column).sum() / weights.sum()
+            within_class = within_class + share * covariance(rows, weights * column)
+    return covariance(rows, weights), within_class
+
+
+def total_correlation(matrix):
+    """Equations 10 and 11."""
+    return sum((matrix[i, :i] ** 2).sum() for i in range(len(matrix)))
+
+
+def cdm(rows, labels, weights=None):
+    mix, within_class = covariances(rows, labels, weights)
+    return np.log(total_correlation(mix)) - np.log(total_correlation(within_class))
+
+
+def trimmed(rows, labels, weights, trim):
+    member = memberships(labels)
+    weights = member.sum(axis=1) * (1 if weights is None else weights)
+    means = [(weights * m) @ rows / ((weights * m).sum() or 1) for m in member.T]
+    distances = np.array(
+        [((row - m @ means) ** 2).sum() for row, m in zip(rows, member, strict=True)]
+    )
+    spread = distances > 1e-12 * distances.max()
+    return weights * (distances <= trim * np.average(distances, weights=weights * spread))
+
+
+def logdet(rows, labels, weights=None, trim=1.5):
+    if trim is not None:
+        weights = trimmed(rows.real, labels, weights, trim)
+    mix, within_class = covariances(rows, labels, weights)
+    gain = 32 / np.trace(mix)
+    ratio = np.linalg.solve(np.eye(len(mix)) + gain * mix, np.eye(len(mix)) + gain * within_class)
+    member = memberships(labels)
+    weighted = member * (1 if weights is None else weights[:, None])
+    classes = sum(m @ w / w.sum() for m, w in zip(member.T, weighted.T, strict=True) if w.sum())
+    return np.log(np.linalg.det(ratio)) / max(classes - 1, 1)
+
+
+def decov(rows, labels=None, weights=None):
+    return total_correlation(covariance(rows, np.ones(len(rows)) if weights is None else weights))
+
+
+def edm(rows, labels=None, weights=None, groups=4):
+    means = [group.mean(axis=1) for group in np.split(rows, groups, axis=1)]
+    return decov(np.stack(means, axis=1), None, weights)
+
+
+def slope(penalty, rows, direction, *args):
+    """The derivative along a direction, exact to rounding because nothing is subtracted."""
+    step = 1e-20 * np.abs(rows).max()
+    return penalty(rows + 1j * step * direction, *args).imag / step
+
+
+def gradient(penalty, rows, *args):
+    units = np.eye(rows.size).reshape(-1, *rows.shape)
+    return np.reshape([slope(penalty, rows, unit, *args) for unit in units], rows.shape)
+
+
+def cdm_gradient(rows, labels):
+    """The chain rule through equations 4 to 11, for sizes that `gradient` is too slow for."""
+    within = np.array(
+        [row - rows[labels == k].mean(axis=0) for row, k in zip(rows, labels, strict=True)]
+    )
+    terms = []
+    for matrix, deviations in zip(
+        covariances(rows, labels), (rows - rows.mean(axis=0), within), strict=True
+    ):
+        off_diagonal = matrix - np.diag(np.diag(matrix))
+        terms.append(2 * deviations @ off_diagonal / len(rows) / total_correlation(matrix))
+    return terms[0] - terms[1]

@@ -1,0 +1,146 @@
+"""Values and gradients against the naive float64 reference."""
+
+import numpy as np
+import pytest
+
+import keras_cdm
+from tests import reference
+from tests.helpers import (
+    FUNCTIONS,
+    REFERENCES,
+    USUAL_MODE,
+    assert_close,
+    every_mode,
+    every_penalty,
+    only_on,
+    sample,
+    supervised,
+    to_numpy,
+    value_and_gradient,
+)
+
+# Tall with few classes, tall with many, and wide: one for each kernel.
+SHAPES = [(26, 8, 3), (26, 8, 9), (10, 24, 3)]
+
+
+def check(name, x, labels, mode=USUAL_MODE, weights=None):
+    kwargs = {} if weights is None else {"sample_weight": weights.astype("float32")}
+    value, gradient = value_and_gradient(FUNCTIONS[name], x, labels, mode, **kwargs)
+    x = x.astype("float64")
+    assert_close(value, REFERENCES[name](x, labels, weights))
+    assert_close(gradient, reference.gradient(REFERENCES[name], x, labels, weights))
+
+
+def distort(x, labels, kind):
+    x = x.astype("float64")
+    if kind == "separated":
+        x += 1e3 * np.random.default_rng(1).normal(size=(labels.max() + 1, x.shape[1]))[labels]
+    elif kind == "offset":
+        x += 1e3
+    elif kind == "several outliers":
+        x[:, [1, 2, 5]] *= [1e4, 1e2, 10]
+    elif kind.startswith("outlier"):
+        x[:, 3] *= float(kind.split()[1])
+    else:
+        x *= float(kind.split()[1])
+    return x.astype("float32")
+
+
+DISTORTIONS = [
+    "separated",
+    "offset",
+    "outlier 30",
+    "outlier 1e3",
+    "outlier 1e5",
+    "several outliers",
+]
+
+
+@every_penalty
+@every_mode
+def test_every_kernel(name, mode):
+    for shape in SHAPES:
+        check(name, *sample(*shape), mode)
+
+
+@every_penalty
+@pytest.mark.parametrize("shape", SHAPES)
+def test_sample_weights(name, shape):
+    weights = np.random.default_rng(0).integers(0, 5, shape[0]) / 2
+    check(name, *sample(*shape), weights=weights)
+
+
+@supervised
+@every_mode
+def test_soft_and_one_hot_labels(name, mode):
+    for size, units, classes in [(26, 8, 12), (10, 8, 12), (8, 8, 12)]:
+        x, ids = sample(size, units)
+        one_hot = np.eye(classes, dtype="float32")[ids]
+        mixed = 0.7 * one_hot + 0.3 * one_hot[::-1]
+        multi_hot = np.maximum(one_hot, np.roll(one_hot, 1, axis=0))
+        multi_hot[0] = 0
+        for labels in (one_hot, 0.9 * one_hot + 0.1 / classes, mixed, multi_hot):
+            check(name, x, labels, mode)
+
+
+@supervised
+def test_weighted_soft_labels_with_an_outlier(name):
+    x, ids = sample(10, 24)
+    labels = (0.8 * np.eye(3)[ids] + 0.2 / 3).astype("float32")
+    check(name, distort(x, ids, "outlier 1e3"), labels, weights=np.arange(10.0))
+
+
+@pytest.mark.parametrize("name", ["cdm", "logdet", "decov"])
+@pytest.mark.parametrize("kind", [*DISTORTIONS, "scale 1e-6", "scale 1e6"])
+def test_awkward_activations(name, kind):
+    for shape in SHAPES:
+        x, labels = sample(*shape)
+        check(name, distort(x, labels, kind), labels)
+
+
+@every_mode
+@pytest.mark.parametrize("shape", [(128, 512, 10), (600, 64, 10), (32, 512, 25)])
+def test_cdm_at_full_size(shape, mode):
+    x, labels = sample(*shape)
+    for kind in [*DISTORTIONS, "scale 1", "scale 1e-12", "scale 1e12"]:
+        rows = distort(x, labels, kind)
+        value, gradient = value_and_gradient(FUNCTIONS["cdm"], rows, labels, mode)
+        expected = reference.cdm(rows.astype("float64"), labels)
+        # A difference of logarithms is 0 when the two S are equal, so compare their ratio too.
+        assert value == pytest.approx(expected, rel=1e-4, abs=1e-5), kind
+        assert_close(gradient, reference.cdm_gradient(rows.astype("float64"), labels))
+
+
+@pytest.mark.parametrize("name", ["logdet", "decov"])
+@pytest.mark.parametrize("shape", [(128, 512, 10), (600, 64, 10)])
+@pytest.mark.parametrize("kind", [*DISTORTIONS, "scale 1"])
+def test_others_at_full_size(name, shape, kind):
+    x, labels = sample(*shape)
+    x = distort(x, labels, kind)
+    value, gradient = value_and_gradient(FUNCTIONS[name], x, labels)
+    x = x.astype("float64")
+    assert_close(value, REFERENCES[name](x, labels))
+    direction = gradient / np.linalg.norm(gradient)
+    assert_close(np.linalg.norm(gradient), reference.slope(REFERENCES[name], x, direction, labels))
+
+
+def test_the_references_two_gradients_agree():
+    x, labels = sample(10, 6)
+    x = x.astype("float64")
+    assert_close(
+        reference.cdm_gradient(x, labels), reference.gradient(reference.cdm, x, labels), 1e-9
+    )
+
+
+def test_decov_equals_chainers_value():
+    x = np.maximum(np.random.RandomState(0).randn(128, 100), 0)
+    assert_close(to_numpy(keras_cdm.decov_penalty(x)), 4.19234161255113, 1e-5)
+
+
+@only_on("tensorflow")
+@every_penalty
+def test_float64_keeps_its_precision(name):
+    for shape in SHAPES:
+        x, labels = sample(*shape)
+        x = x.astype("float64")
+        assert_close(FUNCTIONS[name](x, labels).numpy(), REFERENCES[name](x, labels), 1e-11)

@@ -1,0 +1,173 @@
+"""The layers inside hand-built models."""
+
+import warnings
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+
+import keras_cdm
+from tests.helpers import (
+    BACKEND,
+    LAYERS,
+    REFERENCES,
+    A,
+    P,
+    Y,
+    added_loss,
+    assert_close,
+    call,
+    every_penalty,
+    sample,
+    supervised,
+    to_numpy,
+    value_and_gradient,
+)
+
+JIT = [False, True] if BACKEND == "tensorflow" else ["auto"]
+
+
+def bare_model(layer, units=2, dtype="float32", **compile_options):
+    """A model whose layer sees the input itself, and whose task loss is 0."""
+    x, labels = keras.Input((units,), dtype=dtype), keras.Input((), optional=True)
+    model = keras.Model([x, labels], keras.layers.Dense(1)(layer([x, labels])))
+    model.compile("sgd", lambda _, output: 0 * output, **compile_options)
+    return model
+
+
+@every_penalty
+def test_adds_factor_times_penalty(name):
+    x, labels = sample(10, 24)
+    layer = LAYERS[name](factor=0.25)
+    np.testing.assert_array_equal(to_numpy(call(layer, x, labels)), x)
+    assert_close(to_numpy(layer.losses[0]), 0.25 * REFERENCES[name](x.astype("float64"), labels))
+
+
+def test_floor():
+    def result(floor, labels=Y):
+        return value_and_gradient(
+            added_loss(keras_cdm.CDMRegularization(2, floor=floor)), A, labels
+        )
+
+    value, gradient = result(floor=4)
+    assert value == 8 and not gradient.any()
+    value, gradient = result(floor=3)
+    assert value == pytest.approx(2 * P) and gradient.any()
+    assert result(floor=4, labels=np.arange(4))[0] == 0
+
+
+def test_default_floor_stops_a_negative_penalty():
+    x = np.array([[2, 0], [0, -2], [0, 2], [-2, 0.1]], "float32")
+    assert value_and_gradient(added_loss(LAYERS["cdm"]()), x, Y)[0] < 0
+    assert value_and_gradient(added_loss(keras_cdm.CDMRegularization()), x, Y)[0] == 0
+
+
+@supervised
+def test_when_it_applies(name):
+    model = bare_model(LAYERS[name]())
+    for labels, training, losses in [(Y, True, 1), (Y, None, 1), (Y, False, 0), (None, None, 0)]:
+        model([ops.array(A), None if labels is None else ops.array(labels)], training=training)
+        assert len(model.losses) == losses
+    with pytest.raises(ValueError, match="needs labels to train"):
+        model([ops.array(A), None], training=True)
+
+
+@every_penalty
+@pytest.mark.parametrize("policy", ["float32", "float16", "mixed_float16", "mixed_bfloat16"])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_output_keeps_values_and_dtype(name, policy, dtype):
+    x, labels = sample(10, 8)
+    x = (200 * x).astype(dtype)
+    layer = LAYERS[name](dtype=policy)
+    assert call(layer, keras.Input((8,), dtype=dtype), keras.Input(())).dtype == dtype
+    output = ops.convert_to_numpy(call(layer, x, labels))
+    assert output.dtype == dtype and (output == x).all()
+    assert keras.backend.standardize_dtype(layer.losses[0].dtype) == "float32"
+
+
+@pytest.mark.parametrize("policy, first", [("mixed_bfloat16", 256), ("mixed_float16", 2048)])
+def test_float_labels_survive_mixed_precision_and_reloading(policy, first, tmp_path):
+    keras.config.set_dtype_policy(policy)
+    model = bare_model(keras_cdm.CDMRegularization(1.0), jit_compile=JIT[-1])
+    labels = (first + Y).astype("float32")
+    assert_close(model.train_on_batch([A, labels], Y, return_dict=True)["loss"], P)
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras", compile=False)
+    loaded([A, labels], training=True)
+    assert_close(to_numpy(loaded.losses[0]), P)
+
+
+@pytest.mark.parametrize("jit_compile", JIT)
+def test_logs(jit_compile):
+    model = bare_model(keras_cdm.CDMRegularization(0.5, name="cdm"), jit_compile=jit_compile)
+    x, labels = np.tile(A, (3, 1)), np.concatenate([Y, np.arange(4), Y])
+    steps = []
+    spy = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: steps.append(logs))
+    data = ([x, labels], labels)
+    history = model.fit(
+        *data,
+        batch_size=4,
+        epochs=2,
+        shuffle=False,
+        validation_data=data,
+        callbacks=[spy],
+        verbose=0,
+    ).history
+    assert set(history) == {"loss", "val_loss", "cdm_penalty", "cdm_skipped"}
+    np.testing.assert_allclose(history["cdm_penalty"], [P, P], rtol=1e-5)
+    np.testing.assert_allclose(history["cdm_skipped"], [1 / 3, 1 / 3], rtol=1e-5)
+    np.testing.assert_allclose(history["loss"], [P / 3, P / 3], rtol=1e-5)
+    assert history["val_loss"] == [0, 0]
+    np.testing.assert_allclose(
+        [step["cdm_skipped"] for step in steps], [0, 1 / 2, 1 / 3] * 2, rtol=1e-5
+    )
+
+
+def test_evaluate_gives_the_tasks_loss_alone():
+    x, labels = sample(24, 2)
+    model = bare_model(keras_cdm.CDMRegularization(1.0))
+    model.compile("sgd", "mse")
+    model.fit([x, labels], labels, verbose=0)
+    expected = np.mean((model.predict([x, labels], verbose=0)[:, 0] - labels) ** 2)
+    for batch_size in (5, 24):
+        loss = model.evaluate([x, labels], labels, batch_size, verbose=0)
+        assert loss == pytest.approx(expected, rel=1e-5)
+
+
+@supervised
+@pytest.mark.parametrize("decimals", [6, 0.5])
+def test_regression_targets_are_not_silent(name, decimals):
+    x, _ = sample(24, 2)
+    targets = np.abs(x[:, 0]) + 0.01 * np.arange(24) if decimals == 6 else np.arange(24) % 4 / 2
+    with pytest.warns(UserWarning, match="skipped 100%.*no class to measure"):
+        bare_model(LAYERS[name]()).fit([x, targets], targets, verbose=0)
+
+
+def test_regression_targets_with_several_columns_are_not_memberships():
+    x, _ = sample(60, 8)
+    assert to_numpy(keras_cdm.cdm_penalty(x, x[:, :2])) == 0
+
+
+def test_one_skipped_batch_causes_no_warning():
+    labels = np.concatenate([np.arange(4), Y, Y])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*skipped")
+        model = bare_model(keras_cdm.CDMRegularization(name="cdm"))
+        history = model.fit([np.tile(A, (3, 1)), labels], labels, 4, shuffle=False, verbose=0)
+    assert history.history["cdm_skipped"] == [pytest.approx(1 / 3)]
+
+
+def test_copied_weights_leave_the_factor_alone():
+    layer = keras_cdm.CDMRegularization(0.5)
+    bare_model(layer).set_weights(bare_model(keras_cdm.CDMRegularization(0.1)).get_weights())
+    assert layer.factor == 0.5
+
+
+def test_with_labels_feeds_a_two_input_model():
+    import tensorflow as tf
+
+    dataset = tf.data.Dataset.from_tensor_slices((A, Y, np.ones(4, "float32"))).batch(4)
+    model = bare_model(keras_cdm.CDMRegularization(1.0))
+    history = model.fit(dataset.map(keras_cdm.with_labels), shuffle=False, verbose=0).history
+    assert_close(history["loss"][0], P)
