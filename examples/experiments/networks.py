@@ -1,0 +1,96 @@
+"""The networks. Each takes pixels in [−1, 1], and names its penalised layer `site`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+SITE = "site"
+RESNET_PRESETS = {
+    "resnet18": "hf://timm/resnet18.a1_in1k",
+    "resnet50": "hf://timm/resnet50.a1_in1k",
+}
+IMAGENET_MEAN, IMAGENET_STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+
+
+def build(
+    network: str,
+    site: str,
+    shape: tuple[int, ...],
+    classes: int,
+    pretrained: bool,
+    dropout: layers.Dropout | None,
+) -> keras.Model:
+    """Build a classifier that returns logits.
+
+    `site` is "features" (the paper's D* layer, or the last feature map), "preactivation" (D*
+    before its ReLU) or "head" (the dense layer of the paper's Table 1). Dropout goes there too.
+    """
+
+    def mark(x: Any, place: str) -> Any:
+        x = layers.Identity(name=SITE)(x) if place == site else x
+        x = layers.GlobalAveragePooling2D()(x) if len(x.shape) == 4 else x
+        return dropout(x) if dropout and place == site else x
+
+    inputs = keras.Input(shape)
+    if network == "dense":
+        x = _dense(layers.Flatten()(inputs), mark)
+    elif network == "convnet":
+        x = mark(_convnet(inputs), "features")
+    elif network.startswith("resnet"):
+        name, _, head = network.partition("+")
+        x = mark(_resnet(inputs, name, pretrained), "features")
+        x = mark(layers.Dense(1000, "relu")(x), "head") if head else x
+    else:
+        x = mark(_application(inputs, network, pretrained), "features")
+    return keras.Model(inputs, layers.Dense(classes)(x))
+
+
+def _dense(x: Any, mark: Callable[[Any, str], Any]) -> Any:
+    """The paper's D(512)-D(256)-D*(100)-D(256)-D(128)-D(64)."""
+    for units in (512, 256):
+        x = layers.Dense(units, "relu")(x)
+    x = mark(layers.ReLU()(mark(layers.Dense(100)(x), "preactivation")), "features")
+    for units in (256, 128, 64):
+        x = layers.Dense(units, "relu")(x)
+    return x
+
+
+def _convnet(x: Any) -> Any:
+    for filters in (24, 48, 96, 192):
+        x = layers.Conv2D(filters, 3, strides=2, padding="same", use_bias=False)(x)
+        x = layers.ReLU()(layers.BatchNormalization(momentum=0.9)(x))
+    return x
+
+
+def _resnet(x: Any, name: str, pretrained: bool) -> Any:
+    import keras_hub
+
+    # The bare backbone expects ImageNet's standardisation, and does not apply it.
+    x = layers.Normalization(mean=2 * IMAGENET_MEAN - 1, variance=(2 * IMAGENET_STD) ** 2)(x)
+    if pretrained:
+        return keras_hub.models.Backbone.from_preset(RESNET_PRESETS[name])(x)
+    return keras_hub.models.ResNetBackbone(
+        input_conv_filters=[64],
+        input_conv_kernel_sizes=[7],
+        stackwise_num_filters=[64, 128, 256, 512],
+        stackwise_num_blocks=[2, 2, 2, 2] if name == "resnet18" else [3, 4, 6, 3],
+        stackwise_num_strides=[1, 2, 2, 2],
+        block_type="basic_block" if name == "resnet18" else "bottleneck_block",
+    )(x)
+
+
+def _application(x: Any, name: str, pretrained: bool) -> Any:
+    """Both take pixels in [−1, 1] as they are."""
+    make = {"inception": keras.applications.InceptionV3, "mobilenet": keras.applications.MobileNet}
+    if name == "inception" and x.shape[1] < 75:
+        x = layers.Resizing(75, 75)(x)  # its smallest input
+    backbone = make[name](
+        include_top=False, weights="imagenet" if pretrained else None, input_shape=x.shape[1:]
+    )
+    for layer in backbone.layers:
+        if isinstance(layer, layers.BatchNormalization):
+            layer.momentum = 0.9  # torch's default, as in the paper; 0.99 lags in short runs
+    return backbone(x)
