@@ -1,53 +1,84 @@
-"""Centres and rescales a batch so that offsets and scale cost no precision."""
+"""Centres and rescales a batch so that offsets and scale cost no precision.
+
+Both functions subtract actual activations before any mean, which is exact for nearby values and makes
+constant units exactly zero. They halve the rows first, so that no difference can overflow.
+"""
 
 from dataclasses import dataclass
 
 from keras import ops
 
-from keras_cdm.classes import Classes, HardClasses, average
+from keras_cdm.classes import Classes, HardClasses
 from keras_cdm.tensors import Tensor, nonzero
 
 
 @dataclass(frozen=True)
-class Centred:
-    """A batch whose covariance is C_mix = scale² · totalᵀ·total (equations 4 and 5)."""
-
-    total: Tensor  # X
-    scale: Tensor
-    slope: Tensor  # (N, 1) derivative of a row of X by its row of activations
-    halves: Tensor  # the activations over 2, whose differences cannot overflow
-    finite: Tensor
+class Scaling:
+    scale: Tensor  # covariances are in units of scale²
+    slope: Tensor  # (N, 1) the derivative of a row of X by its row of activations
+    finite: Tensor  # whether all activations were
 
 
 @dataclass(frozen=True)
 class Split:
-    """The factors of C_class = scale² · partnerᵀ·within (equations 6 to 8)."""
+    """X = W + AB, so that C_class = partnerᵀ·W (equations 6 to 8) and C_mix = C_class + BᵀB."""
 
-    total: Tensor  # X
     within: Tensor  # W = X − QX
+    between: Tensor  # B = AᵀX
     partner: Tensor  # W for hard labels, where Q is a projection; otherwise X
+    classes: Classes
+
+    def total(self) -> Tensor:
+        """X, which the fast kernels never form for hard labels."""
+        return (
+            self.within + self.classes.spread(self.between) if self.classes.hard else self.partner
+        )
 
 
-def centre(rows: Tensor, weights: Tensor) -> Centred:
+def centre(rows: Tensor, weights: Tensor) -> tuple[Tensor, Scaling]:
+    """Return X, where C_mix = XᵀX (equations 4 and 5)."""
     share = (weights / nonzero(ops.sum(weights)))[:, None]
     anchor = ops.take(rows, ops.argmax(weights)[None], axis=0)
-    halves = 0.5 * ops.where(share == 0, anchor, rows)
-    # Subtracting a row before the mean makes constant units exactly zero.
-    shifted = halves - 0.5 * anchor
-    half_scale = ops.clip(ops.max(ops.abs(shifted)), 1e-30, 1e36)
-    shifted = shifted / half_scale
-    root = ops.sqrt(share)
-    mean = ops.sum(share * shifted, axis=0)
-    scale = 2 * half_scale
-    return Centred(
-        root * (shifted - mean), scale, root / scale, halves, ops.isfinite(ops.sum(mean))
-    )
+    offsets = 0.5 * ops.where(share == 0, anchor, rows) - 0.5 * anchor
+    unit = _unit(ops.max(ops.abs(offsets)))
+    offsets = offsets * (1 / unit)
+    mean, root = ops.sum(share * offsets, axis=0), ops.sqrt(share)
+    return root * (offsets - mean), _scaling(unit, root, mean)
 
 
-def split(batch: Centred, classes: Classes) -> Split:
+def split(rows: Tensor, weights: Tensor, classes: Classes) -> tuple[Split, Scaling]:
     if not isinstance(classes, HardClasses):
-        return Split(batch.total, batch.total - average(classes, batch.total), batch.total)
-    # Starting from X would round away what little spread well-separated classes have.
-    shifted = 2 * batch.slope * (batch.halves - ops.take(batch.halves, classes.anchor, axis=0))
-    within = shifted - average(classes, shifted)
-    return Split(batch.total, within, within)
+        total, scaling = centre(rows, weights)
+        between = classes.collect(total)
+        return Split(total - classes.spread(between), between, total, classes), scaling
+
+    # Each class gets its own anchor: starting from X would round away what little spread
+    # well-separated classes have. A row without weight is its own anchor, and so drops out.
+    positions, used = ops.arange(ops.shape(rows)[0], dtype="int32"), weights != 0
+    candidates = positions * ops.cast(used, "int32")
+    class_anchors = ops.segment_max(candidates, classes.index, classes.columns)
+    class_anchors = ops.where(classes.weights != 0, class_anchors, ops.max(candidates))
+    row_anchors = ops.where(used, ops.take(class_anchors, classes.index, axis=0), positions)
+
+    halves = 0.5 * rows
+    offsets = halves - ops.take(halves, row_anchors, axis=0)
+    anchor_rows = ops.take(halves, class_anchors, axis=0)
+    class_offsets = anchor_rows - ops.max(anchor_rows, axis=0)
+    unit = _unit(ops.maximum(ops.max(ops.abs(offsets)), ops.max(ops.abs(class_offsets))))
+    total_weight = nonzero(ops.sum(weights))
+    root, class_root = (ops.sqrt(w / total_weight)[:, None] for w in (weights, classes.weights))
+
+    offsets = offsets * (root / unit)
+    shifts = classes.collect(offsets)  # from each class's anchor to its mean
+    within = offsets - classes.spread(shifts)
+    means = shifts + class_offsets * (class_root / unit)
+    mean = ops.sum(class_root * means, axis=0)
+    return Split(within, means - class_root * mean, within, classes), _scaling(unit, root, mean)
+
+
+def _unit(largest: Tensor) -> Tensor:
+    return ops.clip(largest, 1e-30, 1e35)  # so that dividing by it neither overflows nor flushes
+
+
+def _scaling(unit: Tensor, root: Tensor, mean: Tensor) -> Scaling:
+    return Scaling(2 * unit, root / (2 * unit), ops.isfinite(ops.sum(mean)))

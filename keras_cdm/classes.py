@@ -5,7 +5,7 @@ weight c, is m·√(w/c). Hard labels leave one entry per row, so they never for
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
@@ -20,10 +20,10 @@ class HardClasses:
     """Every row belongs to one class."""
 
     hard: ClassVar[bool] = True
-    index: Tensor  # (N,) classes renumbered from 0, without gaps
-    anchor: Tensor  # (N,) a row of the same class
+    index: Tensor  # (N,) classes renumbered from 0
     entry: Tensor  # (N, 1) each row's entry of A
-    columns: int | Tensor  # of A; those beyond the classes present are zero
+    weights: Tensor  # (columns,) of the classes
+    columns: int | Tensor  # of A; some may be zero
     count: Tensor  # classes present
 
     def collect(self, rows: Tensor) -> Tensor:
@@ -33,15 +33,6 @@ class HardClasses:
     def spread(self, class_rows: Tensor) -> Tensor:
         """A·class_rows."""
         return self.entry * ops.take(class_rows, self.index, axis=0)
-
-    def narrowed(self, kernel: Callable[["Classes"], Result]) -> Result:
-        """Run `kernel` with few columns if the classes fit, so that nobody need count them."""
-        few = ops.shape(self.index)[0] // 8 + 1
-        return branch(
-            ops.max(self.index) < few,
-            lambda: kernel(replace(self, columns=few)),
-            lambda: kernel(self),
-        )
 
 
 @dataclass(frozen=True)
@@ -58,9 +49,6 @@ class SoftClasses:
 
     def spread(self, class_rows: Tensor) -> Tensor:
         return self.matrix @ class_rows
-
-    def narrowed(self, kernel: Callable[["Classes"], Result]) -> Result:
-        return kernel(self)
 
 
 Classes = HardClasses | SoftClasses
@@ -79,19 +67,26 @@ def with_classes(
 
     Targets that cannot be classes, such as those of a regression, leave every row unlabelled.
     """
+    size = ops.shape(weights)[0]
+
+    def hard(index: Tensor, columns: int | Tensor) -> Result:
+        return compute(partial(_hard_classes, index, columns), weights)
+
     if len(labels.shape) == 1 or labels.shape[1] == 1:
         ids, weights = _labelled_ids(ops.reshape(labels, (-1,)), weights)
-        return compute(partial(_hard_classes, ids), weights)
+        index, highest = _renumber(ids)
+        # Few columns make class-sized work negligible, and nobody has to count the classes.
+        few = size // 8 + 1
+        return branch(highest < few, lambda: hard(index, few), lambda: hard(index, size))
 
     labels = ops.cast(labels, weights.dtype)
     lowest, highest = ops.min(labels, axis=1), ops.max(labels, axis=1)
     total = ops.sum(labels, axis=1)
     mixed_signs = ops.any((lowest < 0) & (highest > 0) & (weights != 0))
-    labelled = (total > 0) & ~mixed_signs
-    weights = weights * ops.cast(labelled, weights.dtype)
+    weights = weights * ops.cast((total > 0) & ~mixed_signs, weights.dtype)
     return branch(
         ops.all((highest == total) | (weights == 0)),
-        lambda: compute(partial(_hard_classes, ops.argmax(labels, axis=1)), weights),
+        lambda: hard(_renumber(ops.argmax(labels, axis=1))[0], _smaller(size, labels.shape[1])),
         lambda: compute(partial(_soft_classes, labels / nonzero(total)[:, None]), weights),
     )
 
@@ -109,36 +104,36 @@ def _labelled_ids(ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return ids, weights  # a large unsigned id wraps around, but stays distinct
 
 
-def _hard_classes(ids: Tensor, weights: Tensor) -> HardClasses:
-    size = ops.shape(ids)[0]
-    # Rows without weight form a class of their own, so they are nobody's anchor.
-    ids = ops.where(weights == 0, -ops.ones_like(ids), ids)
+def _renumber(ids: Tensor) -> tuple[Tensor, Tensor]:
+    """Number the distinct ids from 0, by sorting. Returns each row's number, and the highest."""
     order = ops.argsort(ids)
     ordered = ops.take(ids, order, axis=0)
-    starts = ops.pad(ops.cast(ordered[1:] != ordered[:-1], "int32"), [[1, 0]])
-    index = ops.segment_sum(ops.cumsum(starts), order, size)
-    last_rows = ops.segment_max(ops.arange(size, dtype="int32"), index, size)
-    class_weights = ops.segment_sum(weights, index, size)
-    return HardClasses(
-        index=index,
-        anchor=ops.take(last_rows, index, axis=0),
-        entry=ops.sqrt(weights / nonzero(ops.take(class_weights, index, axis=0)))[:, None],
-        columns=size,
-        count=ops.sum(ops.cast(class_weights != 0, weights.dtype)),
-    )
+    numbers = ops.cumsum(ops.pad(ops.cast(ordered[1:] != ordered[:-1], "int32"), [[1, 0]]))
+    return ops.segment_sum(numbers, order, ops.shape(ids)[0]), numbers[-1]
+
+
+def _hard_classes(index: Tensor, columns: int | Tensor, weights: Tensor) -> HardClasses:
+    class_weights = ops.segment_sum(weights, index, columns)
+    entry = ops.sqrt(weights / nonzero(ops.take(class_weights, index, axis=0)))
+    count = ops.sum(ops.cast(class_weights != 0, weights.dtype))
+    return HardClasses(index, entry[:, None], class_weights, columns, count)
 
 
 def _soft_classes(memberships: Tensor, weights: Tensor) -> SoftClasses:
     weights = weights[:, None]
     memberships = ops.where(weights == 0, ops.zeros((), weights.dtype), memberships)
     matrix = memberships * ops.sqrt(weights / nonzero(ops.sum(weights * memberships, axis=0)))
-    rows, classes = ops.shape(matrix)
-    columns = min(rows, classes) if isinstance(rows, int) else ops.minimum(rows, classes)
+    size, classes = ops.shape(matrix)
+    columns = _smaller(size, classes)
     # Only AAᵀ matters, so with more classes than rows a square factor of it serves as well.
     # XLA wants one shape from both sides, hence the slice.
     narrow = branch(
-        classes > rows,
+        classes > size,
         lambda: ops.transpose(ops.qr(ops.transpose(matrix))[1]),
         lambda: matrix[:, :columns],
     )
     return SoftClasses(narrow, columns, ops.sum(matrix * matrix))
+
+
+def _smaller(size: int | Tensor, classes: int) -> int | Tensor:
+    return ops.minimum(size, classes) if ops.is_tensor(size) else min(size, classes)

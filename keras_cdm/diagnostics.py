@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_cdm import graphs, kernels
 from keras_cdm.attachment import AttachedModel, detach
-from keras_cdm.centring import Centred, Split, centre, split
+from keras_cdm.centring import Scaling, Split, split
 from keras_cdm.classes import Grouping, with_classes
 from keras_cdm.formulas import Batch
 from keras_cdm.penalties import prepare
@@ -35,13 +35,14 @@ def pooled_probe(model: keras.Model, name: str, data_format: str) -> keras.Model
 def covariance_statistics(rows: Tensor, labels: Tensor, weights: Tensor) -> dict[str, float]:
     """S_mix, S_class, the gap between their logarithms, and the share of constant units."""
 
-    def statistics(centred: Centred, parts: Split) -> dict[str, float]:
+    def statistics(parts: Split, scaling: Scaling) -> dict[str, float]:
+        total = parts.total()
         s_mix, s_class = (
-            float(kernels.energy_and_pull(left, right)[0]) / 2 * float(centred.scale) ** 4
-            for left, right in ((parts.total, parts.total), (parts.partner, parts.within))
+            float(kernels.energy_and_pull(left, right)[0]) / 2 * float(scaling.scale) ** 4
+            for left, right in ((total, total), (parts.partner, parts.within))
         )
         gap = math.log(s_mix / s_class) if s_mix > 0 and s_class > 0 else math.nan
-        dead = float(ops.mean(ops.all(parts.total == 0, axis=0)))
+        dead = float(ops.mean(ops.all(total == 0, axis=0)))
         return {"s_mix": s_mix, "s_class": s_class, "gap": gap, "dead": dead}
 
     return _on_split(prepare(rows, labels, weights, None, None), statistics)
@@ -56,16 +57,16 @@ def correlation_matrices(
         deviations = nonzero(ops.sqrt(ops.relu(ops.sum(left * right, axis=0))))
         return ops.convert_to_numpy(ops.transpose(left / deviations) @ (right / deviations))
 
-    def both(_: Centred, parts: Split) -> list[np.ndarray]:
-        return [correlation(parts.total, parts.total), correlation(parts.partner, parts.within)]
+    def both(parts: Split, _: Scaling) -> list[np.ndarray]:
+        total = parts.total()
+        return [correlation(total, total), correlation(parts.partner, parts.within)]
 
     return _on_split(prepare(activations, labels, None, None, data_format), both)
 
 
-def _on_split(batch: Batch, measure: Callable[[Centred, Split], Result]) -> Result:
+def _on_split(batch: Batch, measure: Callable[[Split, Scaling], Result]) -> Result:
     def run(grouping: Grouping, weights: Tensor) -> Result:
-        centred = centre(ops.stop_gradient(batch.rows), weights)
-        return measure(centred, split(centred, grouping(weights)))
+        return measure(*split(ops.stop_gradient(batch.rows), weights, grouping(weights)))
 
     return with_classes(batch.labels, batch.weights, run)
 

@@ -1,12 +1,13 @@
 """The penalties' formulas, on one pooled batch."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from keras import ops
 
 from keras_cdm import kernels
-from keras_cdm.centring import Centred, centre, split
+from keras_cdm.centring import Scaling, centre, split
 from keras_cdm.classes import Classes, Grouping, with_classes
 from keras_cdm.logdet import logdet_ratio
 from keras_cdm.tensors import Tensor, nonzero, with_gradient
@@ -29,6 +30,7 @@ class Penalty(NamedTuple):
 class _Terms(NamedTuple):
     value: Tensor
     gradient: Tensor  # by the centred batch X
+    scaling: Scaling
     undefined: Tensor
     unreliable: Tensor | bool = False
 
@@ -36,14 +38,16 @@ class _Terms(NamedTuple):
 def cdm(batch: Batch) -> Penalty:
     """Equations 9 and 23: ln S(C_mix) − ln S(C_class)."""
 
-    def formula(centred: Centred, classes: Classes, size: Tensor) -> _Terms:
-        mix_energy, class_energy, gradient = kernels.log_energy_ratio(centred, classes)
-        vanishes = ops.minimum(mix_energy, class_energy) <= kernels.UNDERFLOW
+    def formula(rows: Tensor, grouping: Grouping, weights: Tensor) -> _Terms:
+        classes, size = grouping(weights), _size(weights)
+        parts, scaling = split(rows, weights, classes)
+        mix_energy, class_energy, gradient = kernels.log_energy_ratio(parts)
         value = ops.log(mix_energy / class_energy)
+        vanishes = ops.minimum(mix_energy, class_energy) <= kernels.UNDERFLOW
         # When nearly every row is alone in its class, C_class rests on a few pairs. A value this
         # large then says that they are near duplicates, and the gradient is 1 / their distance.
-        near_duplicates = (2 * size <= 3 * classes.count) & (value > 10)
-        return _Terms(value, gradient, vanishes | _no_classes(classes, size), near_duplicates)
+        duplicates = (2 * size <= 3 * classes.count) & (value > 10)
+        return _Terms(value, gradient, scaling, vanishes | _no_classes(classes, size), duplicates)
 
     return _evaluate(formula, batch)
 
@@ -51,23 +55,28 @@ def cdm(batch: Batch) -> Penalty:
 def logdet_cdm(batch: Batch, trim: float | None) -> Penalty:
     """(ln det(I + a·C_class) − ln det(I + a·C_mix)) / (K − 1), for K classes present."""
 
-    def formula(centred: Centred, classes: Classes, size: Tensor) -> _Terms:
-        value, gradient, constant = logdet_ratio(centred, classes, LOGDET_RIDGE)
+    def formula(rows: Tensor, grouping: Grouping, weights: Tensor) -> _Terms:
+        if trim is not None:
+            weights = _trimmed(split(rows, weights, grouping(weights))[0].within, weights, trim)
+        classes = grouping(weights)
+        parts, scaling = split(rows, weights, classes)
+        value, gradient, constant = logdet_ratio(parts, LOGDET_RIDGE)
         contrasts = ops.maximum(classes.count - 1, 1)
-        return _Terms(
-            value / contrasts, gradient / contrasts, constant | _no_classes(classes, size)
-        )
+        undefined = constant | _no_classes(classes, _size(weights))
+        return _Terms(value / contrasts, gradient / contrasts, scaling, undefined)
 
-    return _evaluate(formula, batch, trim)
+    return _evaluate(formula, batch)
 
 
 def decov(batch: Batch) -> Penalty:
     """S(C_mix), equation 10."""
 
-    def formula(centred: Centred, _: None, size: Tensor) -> _Terms:
-        energy, pull = kernels.energy_and_pull(centred.total, centred.total)
-        square = centred.scale * centred.scale
-        return _Terms(energy / 2 * square * square, pull * (2 * square) * square, size < 2)
+    def formula(rows: Tensor, weights: Tensor) -> _Terms:
+        total, scaling = centre(rows, weights)
+        energy, pull = kernels.energy_and_pull(total, total)
+        square = scaling.scale * scaling.scale
+        value, gradient = energy / 2 * square * square, pull * (2 * square) * square
+        return _Terms(value, gradient, scaling, _size(weights) < 2)
 
     return _evaluate(formula, batch)
 
@@ -78,15 +87,18 @@ def edm(batch: Batch, groups: int) -> Penalty:
     return decov(batch._replace(rows=ops.mean(grouped, axis=2)))
 
 
-def _trimmed(rows: Tensor, classes: Classes, weights: Tensor, trim: float) -> Tensor:
+def _trimmed(within: Tensor, weights: Tensor, trim: float) -> Tensor:
     """Zero the weights of rows far from their class's mean, which are often mislabelled."""
-    within = split(centre(rows, weights), classes).within
-    spread = ops.sum(within * within, axis=1)  # squared distance times the row's share
-    even_spread = ops.sum(spread) * weights / nonzero(ops.sum(weights))
+    share = weights / nonzero(ops.sum(weights))
+    spread = ops.sum(within * within, axis=1)  # a row's share times its squared distance
+    even_spread = share * ops.sum(spread)
     # A row that is alone in its class lies on its mean, and says nothing about usual distances.
-    informative = ops.cast(spread > 1e-6 * even_spread, weights.dtype)
-    coverage = ops.sum(informative * weights) / nonzero(ops.sum(weights))
-    return weights * ops.cast(~(spread * coverage > trim * even_spread), weights.dtype)
+    coverage = ops.sum(share * ops.cast(spread > 1e-6 * even_spread, share.dtype))
+    return weights * ops.cast(~(spread * coverage > trim * even_spread), share.dtype)
+
+
+def _size(weights: Tensor) -> Tensor:
+    return ops.sum(ops.cast(weights != 0, weights.dtype))
 
 
 def _no_classes(classes: Classes, size: Tensor) -> Tensor:
@@ -94,27 +106,24 @@ def _no_classes(classes: Classes, size: Tensor) -> Tensor:
     return (classes.count < 1 + 1e-4) | (classes.count >= size)
 
 
-def _evaluate(formula: Callable[..., _Terms], batch: Batch, trim: float | None = None) -> Penalty:
+def _evaluate(formula: Callable[..., _Terms], batch: Batch) -> Penalty:
     """Run a formula outside autodiff, then hand its closed-form gradient to autodiff."""
     batch = _nonempty(batch)
     rows, weights = ops.stop_gradient(batch.rows), ops.stop_gradient(batch.weights)
-    zero = ops.zeros((), rows.dtype)
 
-    def run(grouping: Grouping | None, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if grouping and trim is not None:
-            weights = _trimmed(rows, grouping(weights), weights, trim)
-        centred, classes = centre(rows, weights), grouping(weights) if grouping else None
-        terms = formula(centred, classes, ops.sum(ops.cast(weights != 0, rows.dtype)))
-        value = ops.where(terms.undefined, zero, terms.value)
-        slope = ops.where(terms.undefined, zero, centred.slope)
-        skip = ops.logical_or(terms.undefined, terms.unreliable) & centred.finite
-        return ops.where(centred.finite, value, zero + float("nan")), slope * terms.gradient, skip
+    def run(*arguments: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        terms = formula(rows, *arguments)
+        zero, finite = ops.zeros((), rows.dtype), terms.scaling.finite
+        value = ops.where(finite, ops.where(terms.undefined, zero, terms.value), zero + math.nan)
+        slope = ops.where(terms.undefined, zero, terms.scaling.slope)
+        skip = (terms.undefined | terms.unreliable) & finite
+        return value, slope, terms.gradient, skip
 
     if batch.labels is None:
-        value, gradient, skip = run(None, weights)
+        value, slope, gradient, skip = run(weights)
     else:
-        value, gradient, skip = with_classes(ops.stop_gradient(batch.labels), weights, run)
-    return Penalty(with_gradient(batch.rows, value, gradient), skip)
+        value, slope, gradient, skip = with_classes(ops.stop_gradient(batch.labels), weights, run)
+    return Penalty(with_gradient(batch.rows, value, slope, gradient), skip)
 
 
 def _nonempty(batch: Batch) -> Batch:

@@ -8,19 +8,21 @@ from collections.abc import Callable
 
 from keras import ops
 
-from keras_cdm.centring import Centred, Split, split
-from keras_cdm.classes import Classes, average
+from keras_cdm.centring import Split
+from keras_cdm.classes import average
 from keras_cdm.tensors import Tensor, branch, identity_like, nonzero
 
 # ‖C‖² − ‖diag C‖² is trusted while it keeps this share of ‖C‖², that is, loses 4 bits at most.
 MIN_SURVIVING_SHARE = 1 / 16
 # Energies below this have underflowed in float32. The batch is already scaled to about 1.
 UNDERFLOW = 1e-34
+# Up to this width, a D×D matrix costs less than a run-time branch on an unknown batch size.
+NARROW_LAYER = 128
 
 
 def is_tall(rows: Tensor) -> bool | Tensor:
     size, units = ops.shape(rows)
-    return size > units
+    return (ops.is_tensor(size) and units <= NARROW_LAYER) or size > units
 
 
 def energy_and_pull(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
@@ -38,7 +40,7 @@ def energy_and_pull(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     return branch(is_tall(right), lambda: _by_units(left, right), by_rows)
 
 
-def log_energy_ratio(batch: Centred, classes: Classes) -> tuple[Tensor, Tensor, Tensor]:
+def log_energy_ratio(parts: Split) -> tuple[Tensor, Tensor, Tensor]:
     """Return F(C_mix), F(C_class) and the gradient of ln F(C_mix) − ln F(C_class) by X."""
 
     def log_energy(covariance: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,73 +48,71 @@ def log_energy_ratio(batch: Centred, classes: Classes) -> tuple[Tensor, Tensor, 
         return energy, _log_slope(energy) * off_diagonal
 
     return branch(
-        is_tall(batch.total),
-        lambda: contrast_by_units(batch, classes, log_energy),
-        lambda: _contrast_by_rows(split(batch, classes), classes),
+        is_tall(parts.within),
+        lambda: contrast_by_units(parts, log_energy),
+        lambda: _contrast_by_rows(parts),
     )
 
 
 def contrast_by_units(
-    batch: Centred, classes: Classes, statistic: Callable[[Tensor], tuple[Tensor, Tensor]]
+    parts: Split, statistic: Callable[[Tensor], tuple[Tensor, Tensor]]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return f(C_mix), f(C_class) and the gradient of their difference by X, for tall batches.
 
-    `statistic(C)` gives f(C) and twice its derivative. C_mix is C_class plus a term of rank K,
+    `statistic(C)` gives a value and twice f's derivative. C_mix is C_class plus a term of rank K,
     so one large product forms both matrices and one more carries both gradients back.
     """
-
-    def kernel(classes: Classes) -> tuple[Tensor, Tensor, Tensor]:
-        parts = split(batch, classes)
-        between = classes.collect(parts.total)
-        class_covariance = ops.transpose(parts.partner) @ parts.within
-        mix_value, mix_slope = statistic(class_covariance + ops.transpose(between) @ between)
-        class_value, class_slope = statistic(class_covariance)
-        gradient = parts.within @ (mix_slope - class_slope) + classes.spread(between @ mix_slope)
-        return mix_value, class_value, gradient
-
-    return classes.narrowed(kernel)
+    within, between = parts.within, parts.between
+    class_covariance = ops.transpose(parts.partner) @ within
+    mix_value, mix_slope = statistic(class_covariance + ops.transpose(between) @ between)
+    class_value, class_slope = statistic(class_covariance)
+    gradient = within @ (mix_slope - class_slope) + parts.classes.spread(between @ mix_slope)
+    return mix_value, class_value, gradient
 
 
-def _contrast_by_rows(parts: Split, classes: Classes) -> tuple[Tensor, Tensor, Tensor]:
-    """Wide batches: one N×N Gram matrix of a blend of X and W serves both covariances."""
-    total, within = parts.total, parts.within
-    mix_variances = ops.sum(total * total, axis=0)
+def _contrast_by_rows(parts: Split) -> tuple[Tensor, Tensor, Tensor]:
+    """Wide batches: one N×N Gram matrix, of a blend Z of X and W, serves both covariances."""
+    within, between, classes = parts.within, parts.between, parts.classes
     class_variances = ops.sum(parts.partner * within, axis=0)
+    mix_variances = class_variances + ops.sum(between * between, axis=0)
+    class_trace = ops.sum(class_variances)
 
     # Shrink the class means to W's size, or they would drown it in the shared product.
-    blend, shrink = total, None
+    blend, shrink = parts.partner, None
     if classes.hard:
-        shrink = ops.sqrt(nonzero(ops.sum(class_variances)) / nonzero(ops.sum(mix_variances)))
-        blend = within + shrink * (total - within)
+        shrink = ops.sqrt(nonzero(class_trace) / nonzero(ops.sum(mix_variances)))
+        blend = within + classes.spread(shrink * between)
 
-    def to_total(rows: Tensor) -> Tensor:
+    def to_total(rows: Tensor) -> Tensor:  # T, where X = TZ
         return rows if shrink is None else rows + (1 / shrink - 1) * average(classes, rows)
 
-    def to_within(rows: Tensor) -> Tensor:
+    def to_within(rows: Tensor) -> Tensor:  # P, where W = PZ
         return rows - average(classes, rows)
 
     gram = blend @ ops.transpose(blend)
     mix_gram = to_total(ops.transpose(to_total(gram)))
-    class_gram = to_within(gram)
+    class_gram = to_within(gram) * ops.cast(class_trace != 0, gram.dtype)  # or rounding noise
     mix_energy, mix_cancels = _gram_energy(mix_gram, mix_variances)
     class_energy, class_cancels = _gram_energy(class_gram, class_variances)
-    no_spread = ops.sum(class_variances) == 0  # then `class_gram` is rounding noise alone
 
     def shared() -> tuple[Tensor, Tensor, Tensor]:
-        energy = class_energy * ops.cast(~no_spread, total.dtype)
-        mix_slope, class_slope = _log_slope(mix_energy), _log_slope(energy)
-        operator = mix_slope * to_total(mix_gram)
+        mix_slope, class_slope = _log_slope(mix_energy), _log_slope(class_energy)
+        operator = mix_slope * ops.transpose(to_total(mix_gram))
         operator = operator - class_slope * to_within(ops.transpose(class_gram))
-        diagonals = within * (class_slope * class_variances) - total * (mix_slope * mix_variances)
-        return mix_energy, energy, ops.transpose(operator) @ blend + diagonals
+        mix_diagonal, class_diagonal = mix_slope * mix_variances, class_slope * class_variances
+        diagonals = within * (class_diagonal - mix_diagonal) - classes.spread(
+            between * mix_diagonal
+        )
+        return mix_energy, class_energy, operator @ blend + diagonals
 
     def separate() -> tuple[Tensor, Tensor, Tensor]:
+        total = parts.total()
         mix_energy, mix_pull = _peeled(total, total)
         class_energy, class_pull = _peeled(parts.partner, within)
         gradient = _log_slope(mix_energy) * mix_pull - _log_slope(class_energy) * class_pull
         return mix_energy, class_energy, gradient
 
-    return branch(mix_cancels | (class_cancels & ~no_spread), separate, shared)
+    return branch(mix_cancels | class_cancels, separate, shared)
 
 
 def _log_slope(energy: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ class Regularization(keras.layers.Layer):
             advice = (
                 "They had no class to measure: a batch needs two classes, two different rows of "
                 "one class, and live units. Check that the labels are classes, not regression "
-                "targets or fractions, that the data is shuffled, and that batches are large enough."
+                "targets or fractions, and that batches are shuffled and large enough."
             )
         self.log = PenaltyLog(self.name, advice)
 

@@ -2,7 +2,7 @@
 
 from keras import ops
 
-from keras_cdm.centring import Centred
+from keras_cdm.centring import Split
 from keras_cdm.classes import Classes
 from keras_cdm.kernels import contrast_by_units, is_tall
 from keras_cdm.tensors import Tensor, branch, identity_like
@@ -11,9 +11,9 @@ from keras_cdm.tensors import Tensor, branch, identity_like
 NO_VARIANCE = 1e-12
 
 
-def logdet_ratio(batch: Centred, classes: Classes, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
+def logdet_ratio(parts: Split, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
     """Return the value, its gradient by X and whether X is constant. 1/a is ridge·tr(C_mix)."""
-    total = batch.total
+    total = parts.total()
     trace = ops.maximum(ops.sum(total * total), NO_VARIANCE)
     gain = 1 / (ridge * trace)  # a
 
@@ -23,12 +23,12 @@ def logdet_ratio(batch: Centred, classes: Classes, ridge: float) -> tuple[Tensor
         return _logdet(factor), 2 * gain * (ops.transpose(inverse_factor) @ inverse_factor)
 
     def by_units() -> tuple[Tensor, Tensor]:
-        mix_logdet, class_logdet, gradient = contrast_by_units(batch, classes, logdet)
+        mix_logdet, class_logdet, gradient = contrast_by_units(parts, logdet)
         return class_logdet - mix_logdet, -gradient
 
     def by_rows() -> tuple[Tensor, Tensor]:
         factor = _cholesky_plus_identity(gain * (total @ ops.transpose(total)))
-        value, operator = classes.narrowed(lambda classes: _by_classes(factor, classes))
+        value, operator = _by_classes(factor, parts.classes)
         return value, (gain * operator) @ total
 
     value, gradient = branch(is_tall(total), by_units, by_rows)

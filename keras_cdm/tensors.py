@@ -35,10 +35,10 @@ def identity_like(matrix: Tensor) -> Tensor:
 
 
 @ops.custom_gradient
-def with_gradient(rows: Tensor, value: Tensor, gradient: Tensor) -> Tensor:
-    """Return the scalar `value`, and tell autodiff that d value / d rows is `gradient`."""
+def with_gradient(rows: Tensor, value: Tensor, slope: Tensor, gradient: Tensor) -> Tensor:
+    """Return the scalar `value`, and tell autodiff that d value / d rows is slope · gradient."""
 
-    def backward(*args: Tensor, upstream: Tensor = None) -> tuple[Tensor, None, None]:
-        return (args[0] if upstream is None else upstream) * gradient, None, None
+    def backward(*args: Tensor, upstream: Tensor = None) -> tuple[Tensor, None, None, None]:
+        return (args[0] if upstream is None else upstream) * slope * gradient, None, None, None
 
-    return value + 0, backward
+    return value + 0, backward  # torch wants a new tensor, not one of the arguments

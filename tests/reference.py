@@ -53,7 +53,7 @@ def trimmed(rows, labels, weights, trim):
     distances = np.array(
         [((row - m @ means) ** 2).sum() for row, m in zip(rows, member, strict=True)]
     )
-    spread = distances > 1e-12 * distances.max()
+    spread = distances > 1e-6 * np.average(distances, weights=weights)
     return weights * (distances <= trim * np.average(distances, weights=weights * spread))
 
 

@@ -26,6 +26,8 @@ from tests.helpers import (
     value_and_gradient,
 )
 
+pytestmark = pytest.mark.usefixtures("both_kernels")
+
 CDM = FUNCTIONS["cdm"]
 LABEL_FORMS = {
     **{dtype: Y.astype(dtype) for dtype in ["int64", "uint8", "bool", "float16", "float64"]},

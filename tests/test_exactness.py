@@ -1,5 +1,7 @@
 """Values and gradients against the naive float64 reference."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -18,6 +20,8 @@ from tests.helpers import (
     to_numpy,
     value_and_gradient,
 )
+
+pytestmark = pytest.mark.usefixtures("both_kernels")
 
 # Tall with few classes, tall with many, and wide: one for each kernel.
 SHAPES = [(26, 8, 3), (26, 8, 9), (10, 24, 3)]
@@ -122,6 +126,17 @@ def test_others_at_full_size(name, shape, kind):
     assert_close(value, REFERENCES[name](x, labels))
     direction = gradient / np.linalg.norm(gradient)
     assert_close(np.linalg.norm(gradient), reference.slope(REFERENCES[name], x, direction, labels))
+
+
+@pytest.mark.parametrize("trim", [None, 1.5])
+def test_trimming_keeps_a_wrong_label_from_pulling(trim):
+    x, labels = sample(26, 8)
+    x += 30 * np.eye(3, 8, dtype="float32")[labels]
+    labels[0] = (labels[0] + 1) % 3
+    penalty = functools.partial(keras_cdm.logdet_cdm_penalty, trim=trim)
+    value, gradient = value_and_gradient(penalty, x, labels)
+    assert_close(value, reference.logdet(x.astype("float64"), labels, trim=trim))
+    assert gradient[0].any() == (trim is None)
 
 
 def test_the_references_two_gradients_agree():
