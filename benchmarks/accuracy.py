@@ -33,7 +33,7 @@ HELD_OUT_TASKS = {
 }
 TASKS = TUNING_TASKS | HELD_OUT_TASKS
 
-# Three strengths each. `tune` picks one per method, for all tasks.
+# Each method keeps, for all tasks, the strength whose worst task in `tune` is best.
 CANDIDATES = {
     "dropout": (0.1, 0.25, 0.5),
     "smoothing": (0.05, 0.1, 0.2),
@@ -46,7 +46,7 @@ CANDIDATES = {
 METHODS = {
     "Dropout": Method("dropout", 0.1),
     "Label smoothing": Method("smoothing", 0.1),
-    "DeCov": Method("decov", 0.01),
+    "DeCov": Method("decov", 0.001),
     "EDM": Method("edm", 0.1),
     "Paper's CDM": Method("paper", 0.3),
     "CDM": Method("cdm", keras_cdm.CDMRegularization().factor),

@@ -112,6 +112,13 @@ class AttachedModel(keras.Model):
         self._wiring = _Wiring(model, probe, sites, dict(regularizers), target)
         self.penalties = _Penalties([regularizers[site] for site in sites], name="penalties")
         self._target_index = self._find_target(target)
+        if self._target_index is not None and any(r.needs_labels for r in regularizers.values()):
+            shape = self.outputs[self._target_index].shape
+            if len(shape) > 2:
+                raise ValueError(
+                    f"Expected one class per sample. Received: an output of shape {shape}, whose "
+                    "targets are per step or pixel. DeCovRegularization needs no classes."
+                )
         for regularizer, activations in zip(
             self.penalties.regularizers, probe.outputs[len(self.outputs) :], strict=True
         ):
@@ -216,6 +223,10 @@ class _Penalties(keras.layers.Layer):
         self.regularizers = regularizers
         self.supports_masking = True
         self.built = True
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        return []  # the model finds the regularizers' logs itself, and would list them twice
 
     def call(
         self,

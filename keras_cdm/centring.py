@@ -1,7 +1,7 @@
 """Centres and rescales a batch so that offsets and scale cost no precision.
 
-Both functions subtract actual activations before any mean, which is exact for nearby values and makes
-constant units exactly zero. They halve the rows first, so that no difference can overflow.
+Both functions subtract actual activations before any mean, which is exact for nearby values and
+makes constant units exactly zero. They halve the rows first, so that no difference can overflow.
 """
 
 from dataclasses import dataclass

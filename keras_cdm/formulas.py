@@ -21,6 +21,10 @@ class Batch(NamedTuple):
     weights: Tensor  # (N,)
     labels: Tensor | None
 
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        labels = None if self.labels is None else function(self.labels)
+        return Batch(function(self.rows), function(self.weights), labels)
+
 
 class Penalty(NamedTuple):
     value: Tensor  # differentiable; 0 where the formula is undefined
@@ -136,4 +140,4 @@ def _nonempty(batch: Batch) -> Batch:
     def padded(tensor: Tensor) -> Tensor:
         return ops.concatenate([tensor, ops.zeros((missing, *tensor.shape[1:]), tensor.dtype)])
 
-    return Batch(*(None if tensor is None else padded(tensor) for tensor in batch))
+    return batch.map(padded)

@@ -181,7 +181,7 @@ class CDMRegularization(Regularization):
 
     def __init__(
         self,
-        factor: float = 0.03,
+        factor: float = 0.01,
         *,
         floor: float | None = 0.0,
         data_format: str | None = None,

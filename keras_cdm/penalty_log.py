@@ -34,7 +34,7 @@ class PenaltyLog(keras.metrics.Metric):
             self.sums.assign_add(entry)
 
     def record_inference(self) -> None:
-        self._step.training = self._step.open = False
+        self._step.training, self._step.open = False, True
         self._step.deferred.clear()
 
     def update_state(self, *args: Any, **kwargs: Any) -> None:
@@ -42,14 +42,13 @@ class PenaltyLog(keras.metrics.Metric):
 
     def reset_state(self) -> None:
         super().reset_state()
-        self.record_inference()
+        self._step = _Step()
 
     def result(self) -> dict[str, Tensor]:
         while self._step.deferred:
             self.sums.assign_add(self._step.deferred.pop())
-        if self._step.open:
-            self._step.open = False
-        elif not self._review():
+        within_step, self._step.open = self._step.open, False
+        if not (self._step.training if within_step else self._review()):
             return {}
         total, skipped, batches = ops.unstack(ops.convert_to_tensor(self.sums))
         return {

@@ -73,10 +73,15 @@ def worker():
     with strategy.scope():
         model = make()
         model.optimizer.build(model.trainable_variables)
-    step = tf.function(lambda batch: strategy.run(model.train_step, (batch,)))
     # Shards of 4 and 4, 4 and 4, then 1 and 0 rows.
     dataset = tf.data.Dataset.from_tensor_slices((X[:17], LABELS[:17])).batch(8)
-    for batch in strategy.experimental_distribute_dataset(dataset):
+    dataset = strategy.experimental_distribute_dataset(dataset)
+
+    @tf.function(input_signature=[dataset.element_spec])
+    def step(batch):  # Keras's own `fit` fails under this strategy, with any model
+        strategy.run(model.train_step, (batch,))
+
+    for batch in dataset:
         step(batch)
     np.save(sys.argv[2], weights_of(model))
     # A worker that exits at once can cut off its peer's last collective.

@@ -210,6 +210,13 @@ def test_custom_loops_pass_labels_by_keyword():
         trainer(X, training=True)
 
 
+@pytest.mark.filterwarnings("error:.*skipped")
+def test_single_steps_neither_warn_nor_leak_into_evaluation():
+    trainer = compiled(attached())
+    assert trainer.train_on_batch(X[:3], np.arange(3), return_dict=True)["cdm_skipped"] == 1
+    assert list(trainer.test_on_batch(X, LABELS, return_dict=True)) == ["loss"]
+
+
 def test_mixed_precision():
     keras.config.set_dtype_policy("mixed_float16")
     trainer = compiled(attached())
@@ -229,6 +236,7 @@ def test_errors():
             return 0
 
     model = classifier()
+    tagger = keras.Sequential([keras.Input((5, 6)), layers.Dense(3, name="tags")])
     for arguments, message in [
         ((model, {"hiden": cdm()}), r"nearest names are \['/hidden'"),
         ((Subclassed(), {"hidden": cdm()}), r"Functional or Sequential.*\['hidden'\]"),
@@ -239,6 +247,7 @@ def test_errors():
         ((model, {"hidden": cdm(), "classes": cdm()}), "distinct names"),
         ((model, {"hidden": keras_cdm.EDMRegularization(groups=5)}), "must divide"),
         ((attached(), {"classes": cdm()}), "already attached"),
+        ((tagger, {"tags": cdm()}), "one class per sample"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             keras_cdm.attach(*arguments)

@@ -1,0 +1,158 @@
+"""Real backbones, fed by a real tensorflow-datasets pipeline. Nothing is downloaded."""
+
+import keras
+import numpy as np
+import pytest
+from PIL import Image
+
+import keras_cdm
+from tests.helpers import BACKEND
+from tests.models import weights_of
+
+if BACKEND != "tensorflow":
+    pytest.skip("the vision stack is tested on TensorFlow", allow_module_level=True)
+tfds = pytest.importorskip("tensorflow_datasets")
+keras_cv = pytest.importorskip("keras_cv")
+keras_hub = pytest.importorskip("keras_hub")
+
+IMAGES = np.random.default_rng(0).integers(256, size=(20, 32, 32, 3), dtype="uint8")
+
+
+class Speckles(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        features = {
+            "image": tfds.features.Image(),
+            "label": tfds.features.ClassLabel(names=["a", "b"]),
+        }
+        return tfds.core.DatasetInfo(
+            builder=self,
+            features=tfds.features.FeaturesDict(features),
+            supervised_keys=("image", "label"),
+        )
+
+    def _split_generators(self, manager):
+        return {"train": self._generate_examples(), "test": self._generate_examples()}
+
+    def _generate_examples(self):
+        for index, image in enumerate(IMAGES):
+            yield index, {"image": image, "label": index % 2}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def offline_tfds(tmp_path_factory):
+    from tensorflow_datasets.core import visibility
+
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        visibility.set_availables_tmp([visibility.DatasetType.TFDS_PUBLIC]),
+    ):
+        patch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+        patch.setenv("TFDS_DATA_DIR", str(tmp_path_factory.mktemp("tfds")))
+        yield
+
+
+@pytest.fixture
+def class_folders(tmp_path):
+    for split in ("train", "test"):
+        for index, image in enumerate(IMAGES):
+            path = tmp_path / "speckles" / split / "ab"[index % 2] / f"{index}.png"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(path)
+    return tmp_path
+
+
+def make_backbone(library):
+    if library == "keras_cv":
+        return keras_cv.models.ResNetBackbone(
+            stackwise_filters=[64, 8],
+            stackwise_blocks=[1, 1],
+            stackwise_strides=[1, 2],
+            include_rescaling=True,
+            block_type="basic_block",
+        )
+    if library == "keras_hub":
+        return keras_hub.models.ResNetBackbone([64], [3], [64, 8], [1, 1], [1, 2], "basic_block")
+    return keras.applications.MobileNet((32, 32, 3), alpha=0.25, include_top=False, weights=None)
+
+
+@pytest.mark.parametrize("library", ["keras_cv", "keras_hub", "applications"])
+def test_a_site_inside_a_backbone_trains_saves_and_reloads(library, tmp_path):
+    backbone = make_backbone(library)
+    site = [layer for layer in backbone.layers if isinstance(layer, keras.layers.Conv2D)][1]
+    images = keras.Input((32, 32, 3))
+    features = keras.layers.GlobalAveragePooling2D()(backbone(images, training=False))
+    model = keras.Model(images, keras.layers.Dense(2)(features))
+    trainer = keras_cdm.attach(
+        model, {site.name: keras_cdm.CDMRegularization(1, floor=None, name="cdm")}
+    )
+    trainer.compile("sgd", "sparse_categorical_crossentropy", loss_weights=[0])  # the penalty alone
+
+    before = weights_of(site)
+    data = tfds.load("speckles", split="train", as_supervised=True).batch(10)
+    history = trainer.fit(data, shuffle=False, verbose=0).history
+    assert history["cdm_skipped"] == [0] and np.abs(weights_of(site) - before).max() > 1e-5
+
+    trainer.save(tmp_path / "trainer.keras")
+    loaded = keras_cdm.detach(keras.saving.load_model(tmp_path / "trainer.keras"))
+    np.testing.assert_allclose(loaded(IMAGES), model(IMAGES), atol=1e-5)
+
+
+def test_a_keras_hub_task_must_hand_over_its_preprocessor():
+    converter = keras_hub.layers.ResNetImageConverter(image_size=(32, 32), scale=1 / 255)
+    preprocessor = keras_hub.models.ResNetImageClassifierPreprocessor(converter)
+    task = keras_hub.models.ResNetImageClassifier(make_backbone("keras_hub"), 2, preprocessor)
+    sites = {"pooler": keras_cdm.CDMRegularization(name="cdm")}
+    with pytest.raises(ValueError, match="model.preprocessor = None"):
+        keras_cdm.attach(task, sites)
+    task.preprocessor = None
+    logs = keras_cdm.attach(task, sites).train_on_batch(
+        IMAGES / 255, np.arange(20) % 2, return_dict=True
+    )
+    assert logs["cdm_skipped"] == 0
+
+
+def finetune(example, data, preset, tmp_path, *options):
+    output = tmp_path / "finetuned.keras"
+    sizes = ["--image-size", "32", "--batch-size", "9", "--frozen-epochs", "1", "--epochs", "1"]
+    example.main([str(data), "--preset", str(preset), "--output", str(output), *sizes, *options])
+    model = keras.saving.load_model(output)
+    assert "keras_cdm" not in str(model.get_config()).replace(str(tmp_path), "")
+    assert np.isfinite(model.predict(IMAGES, verbose=0)).all()
+
+
+def test_keras_cv_example_on_tfds(tmp_path):
+    from keras_cv.src.utils.preset_utils import save_to_preset
+
+    from examples import finetune_keras_cv
+
+    assert "kaggle_handle" in keras_cv.models.ImageClassifier.backbone_presets["resnet50_imagenet"]
+    save_to_preset(make_backbone("keras_cv"), tmp_path / "preset")
+    finetune(finetune_keras_cv, "speckles", tmp_path / "preset", tmp_path)
+
+
+def test_keras_hub_example_on_class_folders_in_mixed_precision(class_folders, tmp_path):
+    from examples import finetune_keras_hub
+
+    preset = str(tmp_path / "preset")
+    make_backbone("keras_hub").save_to_preset(preset)
+    keras_hub.layers.ResNetImageConverter(scale=[0.01] * 3, offset=[-1] * 3).save_to_preset(preset)
+    finetune(
+        finetune_keras_hub,
+        class_folders / "speckles" / "train",
+        preset,
+        tmp_path,
+        "--mixed-precision",
+    )
+
+
+def test_experiments_read_tfds_and_class_folders_alike(class_folders):
+    from examples.experiments import data
+
+    def contents(samples):
+        return sorted((x.tobytes(), y) for x, y in zip(*samples, strict=True))
+
+    expected = contents((IMAGES, np.arange(20) % 2))
+    assert contents(data.load("speckles", None)[0]) == expected
+    assert contents(data.load("speckles", class_folders, 32)[1]) == expected
