@@ -24,7 +24,8 @@ def attach(
 ) -> keras.Model:
     """Return a model that trains `model`'s weights with penalties, from plain `fit(x, y)`.
 
-    `model` keeps its structure. If it is compiled, so is the result, with a fresh optimizer.
+    `model` keeps its structure. If it is compiled, with built-in or registered losses and
+    metrics, so is the result, with a fresh optimizer.
 
     Args:
         model: A Functional or Sequential model.
@@ -105,6 +106,10 @@ class AttachedModel(keras.Model):
         super().__init__(*graphs.endpoints(model), name=model.name)
         self.input_spec = None  # the probe checks inputs, once the targets are unpacked
 
+        for site, regularizer in regularizers.items():
+            if not (regularizer.data_format_given or regularizer.built):
+                found = graphs.data_format(model, layers[site])
+                regularizer.data_format = found or regularizer.data_format
         site_of = {id(layer): site for site, layer in layers.items()}
         if len(site_of) < len(layers):
             raise ValueError(f"Expected one entry per layer. Received: {list(layers)}")
@@ -130,6 +135,14 @@ class AttachedModel(keras.Model):
         return self._wiring.original
 
     @property
+    def trainable(self) -> bool:
+        return self.original.trainable if hasattr(self, "_wiring") else True
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        self.original.trainable = value  # one switch for both, as they share their weights
+
+    @property
     def regularizers(self) -> dict[str, Regularization]:
         return dict(self._wiring.regularizers)
 
@@ -144,6 +157,8 @@ class AttachedModel(keras.Model):
         if isinstance(inputs, dict) and _INPUTS in inputs:
             inputs, labels, sample_weight = map(inputs.get, (_INPUTS, _LABELS, _WEIGHTS))
             mask = None
+        if sample_weight is not None and (rank := keras.ops.ndim(sample_weight)) > 1:
+            sample_weight = keras.ops.mean(sample_weight, tuple(range(1, rank)))  # of its steps
         outputs, *activations = self._wiring.probe(inputs, training=training, mask=mask)
         if training is None:
             training = labels is not None

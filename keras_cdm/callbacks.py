@@ -79,7 +79,7 @@ class CovarianceMonitor(keras.callbacks.Callback):
         y: The sample's labels.
         every: Also measure after every so many steps. Each epoch's end is always measured.
         batch_size: How many samples to run at once. It does not change the result.
-        data_format: `"channels_last"` or `"channels_first"`. Defaults to Keras's setting.
+        data_format: `"channels_last"` or `"channels_first"`. Defaults to the model's own.
 
     Attributes:
         history: Lists under `"step"`, `"s_mix"`, `"s_class"`, `"gap"` and `"dead"`, from step 0.
@@ -102,7 +102,7 @@ class CovarianceMonitor(keras.callbacks.Callback):
         super().__init__()
         self.layer, self.x, self.y, self.batch_size = layer, x, y, batch_size
         self.every = None if every is None else checks.integer("every", every, minimum=1)
-        self.data_format = checks.data_format(data_format)
+        self.data_format = data_format and checks.data_format(data_format)
         self.history: dict[str, list[float]] = {"step": []}
         self.activations: Tensor = None
         self._steps = 0

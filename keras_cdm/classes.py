@@ -82,8 +82,8 @@ def with_classes(
     labels = ops.cast(labels, weights.dtype)
     lowest, highest = ops.min(labels, axis=1), ops.max(labels, axis=1)
     total = ops.sum(labels, axis=1)
-    mixed_signs = ops.any((lowest < 0) & (highest > 0) & (weights != 0))
-    weights = weights * ops.cast((total > 0) & ~mixed_signs, weights.dtype)
+    impossible = (highest != total) & (highest > 1.01) | (lowest < 0) & (highest > 0)
+    weights = weights * ops.cast((total > 0) & ~ops.any(impossible & (weights != 0)), weights.dtype)
     return branch(
         ops.all((highest == total) | (weights == 0)),
         lambda: hard(_renumber(ops.argmax(labels, axis=1))[0], _smaller(size, labels.shape[1])),

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_cdm import graphs, kernels
+from keras_cdm import checks, graphs, kernels
 from keras_cdm.attachment import AttachedModel, detach
 from keras_cdm.centring import Scaling, Split, split
 from keras_cdm.classes import Grouping, with_classes
@@ -18,11 +18,13 @@ from keras_cdm.pooling import pool
 from keras_cdm.tensors import Result, Tensor, nonzero
 
 
-def pooled_probe(model: keras.Model, name: str, data_format: str) -> keras.Model:
+def pooled_probe(model: keras.Model, name: str, data_format: str | None) -> keras.Model:
     """A label-free model that returns `[outputs, the named layer's pooled rows, their weights]`."""
     model = model.original if isinstance(model, AttachedModel) else model
     graphs.require_graph(model)
-    probe, sources = graphs.tap(model, [graphs.find_layer(model, name)])
+    layer = graphs.find_layer(model, name)
+    data_format = checks.data_format(data_format or graphs.data_format(model, layer))
+    probe, sources = graphs.tap(model, [layer])
     if len(sources) > 1:
         raise ValueError(
             f"Expected a layer that the model calls once. Received: {name!r}, called "
@@ -66,6 +68,11 @@ def correlation_matrices(
 
 def _on_split(batch: Batch, measure: Callable[[Split, Scaling], Result]) -> Result:
     def run(grouping: Grouping, weights: Tensor) -> Result:
+        if not ops.any(weights != 0):
+            raise ValueError(
+                "Expected class labels for the sample. Received: none that are usable. "
+                "Negative or fractional ids and regression targets are not classes."
+            )
         return measure(*split(ops.stop_gradient(batch.rows), weights, grouping(weights)))
 
     return with_classes(batch.labels, batch.weights, run)

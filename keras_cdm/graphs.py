@@ -78,6 +78,20 @@ def find_layer(model: keras.Model, name: str) -> Layer:
     )
 
 
+def data_format(model: keras.Model, site: Layer) -> str | None:
+    """The layout of the site's output, from the last layer of that rank that declares one."""
+
+    def rank(layer: Layer) -> int:
+        return len(keras.tree.flatten(getattr(layer, "outputs", None) or layer.output)[0].shape)
+
+    layers = [layer for _, layer in walk(model)]
+    inside = [layer for _, layer in walk(site)] if has_graph(site) else []
+    for layer in reversed(layers[: layers.index(site) + 1] + inside):
+        if hasattr(layer, "data_format") and rank(layer) == rank(site):
+            return layer.data_format
+    return None
+
+
 def replay(model: keras.Model, call: Callable[..., Any]) -> tuple[Any, Any]:
     """Run the graph again with `call(layer, *args, **kwargs)`; return its inputs and outputs."""
     inputs, outputs = endpoints(model)
@@ -97,10 +111,13 @@ def tap(model: keras.Model, layers: Sequence[Layer]) -> tuple[keras.Model, list[
     """
     sources: list[Layer] = []
     activations: list[Tensor] = []
+    probes: dict[int, tuple[keras.Model, list[Layer]]] = {}
 
     def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
         if has_graph(layer) and any(inner in layers for _, inner in walk(layer)):
-            probe, inner_sources = tap(layer, layers)
+            if id(layer) not in probes:
+                probes[id(layer)] = tap(layer, layers)
+            probe, inner_sources = probes[id(layer)]
             outputs, *inner_activations = probe(*args, **kwargs)
             sources.extend(inner_sources)
             activations.extend(inner_activations)
@@ -117,7 +134,8 @@ def tap(model: keras.Model, layers: Sequence[Layer]) -> tuple[keras.Model, list[
         return outputs
 
     inputs, outputs = replay(model, call)
-    return keras.Model(inputs, [outputs, *activations]), sources
+    # An automatic name could clash with that of a loaded model beside this one.
+    return keras.Model(inputs, [outputs, *activations], name=model.name), sources
 
 
 def without(model: keras.Model, kind: type[Layer]) -> keras.Model:

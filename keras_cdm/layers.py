@@ -28,6 +28,7 @@ class Regularization(keras.layers.Layer):
         super().__init__(**{**kwargs, "autocast": False})
         self.supports_masking = True
         self.data_format = checks.data_format(data_format)
+        self.data_format_given = data_format is not None  # if not, `attach` may know better
         self.synchronized = bool(synchronized)
         self._initial_factor = checks.number("factor", factor, minimum=0)
         advice = "A batch needs at least two rows of non-zero weight."
@@ -44,7 +45,7 @@ class Regularization(keras.layers.Layer):
 
     @property
     def factor(self) -> float:
-        """The penalty's weight in the loss. Setting it takes effect without recompiling."""
+        """The penalty's weight in the loss. Setting it between epochs needs no recompiling."""
         changed = float(self.changed_factor.numpy()) if self.built else -1.0
         return self._initial_factor if changed < 0 else changed
 
@@ -64,6 +65,7 @@ class Regularization(keras.layers.Layer):
             initializer=keras.initializers.Constant(-1),
             dtype="float32",
             trainable=False,
+            autocast=False,
             aggregation="only_first_replica",
             name="changed_factor",
         )
@@ -162,7 +164,8 @@ class CDMRegularization(Regularization):
         factor: The penalty's weight.
         floor: The value below which the penalty stops pulling, or `None`. The formula has no lower
             bound, and networks that chase it lose accuracy.
-        data_format: `"channels_last"` or `"channels_first"`. Defaults to Keras's setting.
+        data_format: `"channels_last"` or `"channels_first"`. Defaults to Keras's setting or,
+            in `attach`, to that of the layers before it.
         synchronized: Whether replicas pool their rows, so that several devices act as one.
 
     Call arguments:

@@ -63,8 +63,8 @@ def logdet_cdm_penalty(
     Other arguments are those of `cdm_penalty`.
 
     >>> activations = [[3.0, 3.0], [1.0, 1.0], [-1.0, -1.0], [-3.0, -3.0]]
-    >>> round(float(logdet_cdm_penalty(activations, [0, 0, 1, 1])), 4)
-    -1.4949
+    >>> round(float(logdet_cdm_penalty(activations, [0, 0, 1, 1])), 3)  # ln 7.4 − ln 33
+    -1.495
     """
     batch = prepare(activations, _required(labels), sample_weight, mask, data_format)
     return formulas.logdet_cdm(batch, checks.trim(trim)).value

@@ -201,6 +201,51 @@ def test_several_inputs_and_outputs(structure):
     assert_close(fit(trainer, x, y, batch_size=22)["cdm_penalty"][0], expected)
 
 
+def test_unnamed_nested_models_called_twice_reload(tmp_path):
+    def block(name):
+        inputs = keras.Input((6,))
+        return keras.Model(inputs, layers.Dense(6, name=name)(inputs))
+
+    first, *others = map(block, "abcd")
+    inputs = keras.Input((6,))
+    x = first(first(inputs))
+    for other in others:
+        x = other(x)
+    keras_cdm.attach(keras.Model(inputs, x), {"a": cdm()}).save(tmp_path / "model.keras")
+    keras.backend.clear_session()  # automatic names start again, as in a new process
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    loaded(X, labels=LABELS, training=True)
+    expected = [0.5 * reference.cdm(to_numpy(x), LABELS) for x in (first(X), first(first(X)))]
+    assert_close(np.array([to_numpy(loss) for loss in loaded.losses]), expected)
+
+
+def test_the_layout_comes_from_the_model():
+    pooling = layers.MaxPooling1D(1, data_format="channels_first")
+    model = keras.Sequential(
+        [keras.Input((3, 2)), pooling, layers.Identity(name="site"), layers.Flatten()]
+    )
+    for given, expected in [(None, "channels_first"), ("channels_last", "channels_last")]:
+        trainer = keras_cdm.attach(model, {"site": cdm(data_format=given)})
+        assert trainer.regularizers["site"].get_config()["data_format"] == expected
+
+
+def test_weights_per_step_become_weights_per_sample():
+    model = keras.Sequential([keras.Input((2, 3)), layers.Identity(name="site"), layers.Dense(1)])
+    trainer = keras_cdm.attach(model, {"site": LAYERS["decov"](name="decov")})
+    x, weights = X.reshape(-1, 2, 3), np.arange(44.0).reshape(-1, 2)
+    actual = first_penalty(compiled(trainer, "mse"), x, x[..., :1], "decov", sample_weight=weights)
+    assert_close(actual, reference.decov(x.mean(axis=1), None, weights.mean(axis=1)))
+
+
+def test_unfreezing_the_trainer_unfreezes_the_original():
+    model = classifier()
+    model.trainable = False
+    trainer = keras_cdm.attach(model, {"hidden": cdm()})
+    assert not trainer.trainable_weights
+    trainer.trainable = True
+    assert len(model.trainable_weights) == len(trainer.trainable_weights) == 4
+
+
 def test_custom_loops_pass_labels_by_keyword():
     trainer = attached()
     trainer(X, labels=LABELS, training=True)

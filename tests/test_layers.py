@@ -146,7 +146,16 @@ def test_regression_targets_are_not_silent(name, decimals):
 
 def test_regression_targets_with_several_columns_are_not_memberships():
     x, _ = sample(60, 8)
-    assert to_numpy(keras_cdm.cdm_penalty(x, x[:, :2])) == 0
+    for targets in (x[:, :2], 10 + x[:, :2]):
+        assert to_numpy(keras_cdm.cdm_penalty(x, targets)) == 0
+
+
+def test_a_tiny_factor_survives_mixed_precision():
+    layer = keras_cdm.DeCovRegularization(dtype="mixed_float16")
+    layer.build(A.shape)
+    layer.factor = 1e-8
+    layer(A)
+    assert_close(to_numpy(layer.losses[0]), 25e-8)
 
 
 def test_one_skipped_batch_causes_no_warning():

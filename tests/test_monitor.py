@@ -55,6 +55,7 @@ def test_dead_channels_of_a_feature_map_reach_tensorboard(tmp_path):
 def test_errors_come_before_training():
     for arguments, message in [
         (("hiden", X, LABELS), "nearest"),
+        (("hidden", X, X[:, 0]), "not classes"),
         (("hidden", X, LABELS[1:]), "batch size"),
     ]:
         with pytest.raises(ValueError, match=message):
