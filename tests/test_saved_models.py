@@ -1,6 +1,7 @@
 """Files in tests/saved were written by a release, and must open in every later one.
 
-Never rewrite them. For a new format, add a folder with `python -m tests.test_saved_models DIR`.
+Never rewrite them. For a new format, add a folder with `python -m tests.test_saved_models DIR`,
+on TensorFlow: on torch, Keras saves an optimizer class that no other backend can run.
 """
 
 import inspect
