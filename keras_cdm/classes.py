@@ -128,7 +128,7 @@ def _soft_classes(memberships: Tensor, weights: Tensor) -> SoftClasses:
     # Only AAᵀ matters, so with more classes than rows a square factor of it serves as well.
     # XLA wants one shape from both sides, hence the slice.
     narrow = branch(
-        classes > size,
+        columns < classes,
         lambda: ops.transpose(ops.qr(ops.transpose(matrix))[1]),
         lambda: matrix[:, :columns],
     )
@@ -136,4 +136,6 @@ def _soft_classes(memberships: Tensor, weights: Tensor) -> SoftClasses:
 
 
 def _smaller(size: int | Tensor, classes: int) -> int | Tensor:
-    return ops.minimum(size, classes) if ops.is_tensor(size) else min(size, classes)
+    if ops.is_tensor(size):
+        return ops.minimum(size, classes)
+    return min(size, classes) if isinstance(size, int) else classes  # JAX's abstract size

@@ -22,7 +22,9 @@ NARROW_LAYER = 128
 
 def is_tall(rows: Tensor) -> bool | Tensor:
     size, units = ops.shape(rows)
-    return (ops.is_tensor(size) and units <= NARROW_LAYER) or size > units
+    if ops.is_tensor(size):
+        return units <= NARROW_LAYER or size > units
+    return not isinstance(size, int) or size > units  # JAX infers shapes with an abstract size
 
 
 def energy_and_pull(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:

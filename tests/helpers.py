@@ -50,6 +50,10 @@ def only_on(backend):
     return pytest.mark.skipif(backend != BACKEND, reason=f"specific to {backend}")
 
 
+# For what does not depend on the backend, and needs a new interpreter, which is slow to start.
+once = only_on("tensorflow")
+
+
 def to_numpy(tensor):
     return ops.convert_to_numpy(ops.cast(tensor, "float32")).astype("float64")
 

@@ -8,7 +8,7 @@ import pytest
 from keras import layers
 
 import keras_cdm
-from tests.helpers import BACKEND, run_python, to_numpy
+from tests.helpers import BACKEND, once, run_python, to_numpy
 from tests.models import LABELS, X, attached, cdm, classifier, compiled, fit
 
 
@@ -54,6 +54,7 @@ def test_a_regularizer_inside_a_custom_layer_is_an_error():
         keras_cdm.detach(keras.Sequential([keras.Input((6,)), Block()]))
 
 
+@once
 def test_loads_without_the_library(tmp_path):
     trainer = compiled(attached())
     fit(trainer)

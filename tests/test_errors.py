@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_cdm
-from tests.helpers import FUNCTIONS, LAYERS, A, Y, call, every_penalty, run_python, supervised
+from tests.helpers import FUNCTIONS, LAYERS, A, Y, call, every_penalty, once, run_python, supervised
 
 BAD_BATCHES = {
     "swapped": (Y, A, r"\(batch, \.\.\., units\).*shape \(4,\).*swap"),
@@ -93,6 +93,7 @@ def test_other_bad_arguments():
         keras_cdm.edm_penalty(np.ones((4, 8)), 3)
 
 
+@once
 def test_import_needs_no_extras():
     blocked = ["keras_cv", "keras_hub", "tensorflow_datasets", "matplotlib"]
     code = f"""

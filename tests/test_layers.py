@@ -167,6 +167,20 @@ def test_one_skipped_batch_causes_no_warning():
     assert history.history["cdm_skipped"] == [pytest.approx(1 / 3)]
 
 
+@supervised
+@pytest.mark.parametrize("label_shape", [(), (3,)])
+def test_keras_can_infer_the_shape_of_a_custom_layer_around_it(name, label_shape):
+    class Block(keras.layers.Layer):
+        def build(self, input_shape):
+            self.inner = LAYERS[name]()
+            self.inner.build(input_shape)
+
+        def call(self, inputs):
+            return self.inner(inputs)
+
+    assert Block()([keras.Input((6,)), keras.Input(label_shape)]).shape == (None, 6)
+
+
 def test_copied_weights_leave_the_factor_alone():
     layer = keras_cdm.CDMRegularization(0.5)
     bare_model(layer).set_weights(bare_model(keras_cdm.CDMRegularization(0.1)).get_weights())

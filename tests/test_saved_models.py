@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import keras_cdm
-from tests.helpers import LAYERS, call, every_penalty, run_python
+from tests.helpers import LAYERS, call, every_penalty, once, run_python
 
 SAVED = Path(__file__).parent / "saved"
 ARGUMENTS = {
@@ -52,6 +52,7 @@ def test_released_files_load_and_resume(path):
         np.testing.assert_allclose(actual[key], values, rtol=1e-4, atol=1e-6, err_msg=key)
 
 
+@once
 def test_importing_the_package_is_all_that_loading_needs():
     code = f"""
 import keras, keras_cdm
