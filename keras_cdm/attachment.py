@@ -103,9 +103,6 @@ class AttachedModel(keras.Model):
         _check_attachable(model, regularizers)
         layers = {site: graphs.find_layer(model, site) for site in regularizers}
         probe, sources = graphs.tap(model, list(layers.values()))
-        super().__init__(*graphs.endpoints(model), name=model.name)
-        self.input_spec = None  # the probe checks inputs, once the targets are unpacked
-
         for site, regularizer in regularizers.items():
             if not (regularizer.data_format_given or regularizer.built):
                 found = graphs.data_format(model, layers[site])
@@ -114,8 +111,15 @@ class AttachedModel(keras.Model):
         if len(site_of) < len(layers):
             raise ValueError(f"Expected one entry per layer. Received: {list(layers)}")
         sites = [site_of[id(source)] for source in sources]
+        penalties = _Penalties([regularizers[site] for site in sites], name="penalties")
+
+        # Keras 3.14 tracks only what `layers` lists during construction, not later attributes.
+        vars(self)["_also_track"] = [penalties]
+        super().__init__(*graphs.endpoints(model), name=model.name)
+        del vars(self)["_also_track"]
+        self.penalties = penalties
+        self.input_spec = None  # the probe checks inputs, once the targets are unpacked
         self._wiring = _Wiring(model, probe, sites, dict(regularizers), target)
-        self.penalties = _Penalties([regularizers[site] for site in sites], name="penalties")
         self._target_index = self._find_target(target)
         if self._target_index is not None and any(r.needs_labels for r in regularizers.values()):
             shape = self.outputs[self._target_index].shape
@@ -129,6 +133,10 @@ class AttachedModel(keras.Model):
         ):
             # A symbolic call builds the layer, and finds what is wrong with the site now.
             regularizer([activations, None] if regularizer.needs_labels else activations)
+
+    @property
+    def layers(self) -> list[keras.layers.Layer]:
+        return super().layers + vars(self).get("_also_track", [])
 
     @property
     def original(self) -> keras.Model:

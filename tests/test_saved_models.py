@@ -1,7 +1,8 @@
 """Files in tests/saved were written by a release, and must open in every later one.
 
 Never rewrite them. For a new format, add a folder with `python -m tests.test_saved_models DIR`,
-on TensorFlow: on torch, Keras saves an optimizer class that no other backend can run.
+on TensorFlow and the oldest supported Keras. Older Keras cannot read a newer one's files, and on
+torch it saves an optimizer class that no other backend can run.
 """
 
 import inspect
