@@ -114,9 +114,9 @@ class AttachedModel(keras.Model):
         penalties = _Penalties([regularizers[site] for site in sites], name="penalties")
 
         # Keras 3.14 tracks only what `layers` lists during construction, not later attributes.
-        vars(self)["_also_track"] = [penalties]
+        self.__dict__["_also_track"] = [penalties]
         super().__init__(*graphs.endpoints(model), name=model.name)
-        del vars(self)["_also_track"]
+        del self.__dict__["_also_track"]
         self.penalties = penalties
         self.input_spec = None  # the probe checks inputs, once the targets are unpacked
         self._wiring = _Wiring(model, probe, sites, dict(regularizers), target)
@@ -136,7 +136,7 @@ class AttachedModel(keras.Model):
 
     @property
     def layers(self) -> list[keras.layers.Layer]:
-        return super().layers + vars(self).get("_also_track", [])
+        return super().layers + self.__dict__.get("_also_track", [])
 
     @property
     def original(self) -> keras.Model:
