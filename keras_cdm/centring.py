@@ -6,9 +6,8 @@ makes constant units exactly zero. They halve the rows first, so that no differe
 
 from dataclasses import dataclass
 
-from keras import ops
-
 from keras_cdm.classes import Classes, HardClasses
+from keras_cdm.operations import ops
 from keras_cdm.tensors import Tensor, nonzero
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
-from keras import ops
 from keras.backend import is_float_dtype, result_type
 
+from keras_cdm.operations import ops
 from keras_cdm.tensors import Result, Tensor, branch, dtype_of, nonzero
 
 
@@ -53,11 +53,6 @@ class SoftClasses:
 
 Classes = HardClasses | SoftClasses
 Grouping = Callable[[Tensor], Classes]  # from the rows' weights
-
-
-def average(classes: Classes, rows: Tensor) -> Tensor:
-    """Q·rows."""
-    return classes.spread(classes.collect(rows))
 
 
 def with_classes(
@@ -108,7 +103,8 @@ def _renumber(ids: Tensor) -> tuple[Tensor, Tensor]:
     """Number the distinct ids from 0, by sorting. Returns each row's number, and the highest."""
     order = ops.argsort(ids)
     ordered = ops.take(ids, order, axis=0)
-    numbers = ops.cumsum(ops.pad(ops.cast(ordered[1:] != ordered[:-1], "int32"), [[1, 0]]))
+    changes = ops.cast(ordered[1:] != ordered[:-1], order.dtype)
+    numbers = ops.cumsum(ops.concatenate([ops.zeros_like(order[:1]), changes]))
     return ops.segment_sum(numbers, order, ops.shape(ids)[0]), numbers[-1]
 
 

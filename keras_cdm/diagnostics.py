@@ -38,13 +38,12 @@ def covariance_statistics(rows: Tensor, labels: Tensor, weights: Tensor) -> dict
     """S_mix, S_class, the gap between their logarithms, and the share of constant units."""
 
     def statistics(parts: Split, scaling: Scaling) -> dict[str, float]:
-        total = parts.total()
         s_mix, s_class = (
-            float(kernels.energy_and_pull(left, right)[0]) / 2 * float(scaling.scale) ** 4
-            for left, right in ((total, total), (parts.partner, parts.within))
+            float(energy) / 2 * float(scaling.scale) ** 4 * (float(energy) > kernels.UNDERFLOW)
+            for energy in kernels.log_energy_ratio(parts)[:2]
         )
         gap = math.log(s_mix / s_class) if s_mix > 0 and s_class > 0 else math.nan
-        dead = float(ops.mean(ops.all(total == 0, axis=0)))
+        dead = float(ops.mean(ops.all(parts.total() == 0, axis=0)))
         return {"s_mix": s_mix, "s_class": s_class, "gap": gap, "dead": dead}
 
     return _on_split(prepare(rows, labels, weights, None, None), statistics)

@@ -4,12 +4,11 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from keras import ops
-
 from keras_cdm import kernels
 from keras_cdm.centring import Scaling, centre, split
 from keras_cdm.classes import Classes, Grouping, with_classes
 from keras_cdm.logdet import logdet_ratio
+from keras_cdm.operations import ops
 from keras_cdm.tensors import Tensor, nonzero, with_gradient
 
 # 1/a, as a share of the total variance. It also bounds the matrices' condition number.
@@ -77,7 +76,7 @@ def decov(batch: Batch) -> Penalty:
 
     def formula(rows: Tensor, weights: Tensor) -> _Terms:
         total, scaling = centre(rows, weights)
-        energy, pull = kernels.energy_and_pull(total, total)
+        energy, pull = kernels.energy_and_pull(total)
         square = scaling.scale * scaling.scale
         value, gradient = energy / 2 * square * square, pull * (2 * square) * square
         return _Terms(value, gradient, scaling, _size(weights) < 2)
@@ -117,7 +116,7 @@ def _evaluate(formula: Callable[..., _Terms], batch: Batch) -> Penalty:
 
     def run(*arguments: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         terms = formula(rows, *arguments)
-        zero, finite = ops.zeros((), rows.dtype), terms.scaling.finite
+        zero, finite = ops.zeros_like(terms.value), terms.scaling.finite
         value = ops.where(finite, ops.where(terms.undefined, zero, terms.value), zero + math.nan)
         slope = ops.where(terms.undefined, zero, terms.scaling.slope)
         skip = (terms.undefined | terms.unreliable) & finite

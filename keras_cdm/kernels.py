@@ -6,16 +6,16 @@ the *pull* is right·offdiag(C), a quarter of F's gradient. docs/method.md deriv
 
 from collections.abc import Callable
 
-from keras import ops
-
 from keras_cdm.centring import Split
-from keras_cdm.classes import average
-from keras_cdm.tensors import Tensor, branch, identity_like, nonzero
+from keras_cdm.operations import ops
+from keras_cdm.tensors import Tensor, branch, dtype_of, identity_like
 
 # ‖C‖² − ‖diag C‖² is trusted while it keeps this share of ‖C‖², that is, loses 4 bits at most.
 MIN_SURVIVING_SHARE = 1 / 16
 # Energies below this have underflowed in float32. The batch is already scaled to about 1.
 UNDERFLOW = 1e-34
+# A trace of C_class below this makes its energy underflow.
+NO_SPREAD = 1e-18
 # Up to this width, a D×D matrix costs less than a run-time branch on an unknown batch size.
 NARROW_LAYER = 128
 
@@ -27,19 +27,20 @@ def is_tall(rows: Tensor) -> bool | Tensor:
     return not isinstance(size, int) or size > units  # JAX infers shapes with an abstract size
 
 
-def energy_and_pull(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """One covariance, through whichever of the D×D and N×N products is smaller."""
+def energy_and_pull(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """C = rowsᵀ·rows, through whichever of the D×D and N×N products is smaller."""
 
     def by_rows() -> tuple[Tensor, Tensor]:
-        gram, variances = right @ ops.transpose(left), ops.sum(left * right, axis=0)
-        energy, cancels = _gram_energy(gram, variances)
+        gram, variances = rows @ ops.transpose(rows), ops.sum(rows * rows, axis=0)
+        norm = _squared_norm(gram)
+        energy = norm - _squared_norm(variances)
         return branch(
-            cancels,
-            lambda: _peeled(left, right),
-            lambda: (energy, gram @ right - right * variances),
+            _cancels(energy, norm),
+            lambda: _peeled(rows, rows),
+            lambda: (energy, gram @ rows - rows * variances),
         )
 
-    return branch(is_tall(right), lambda: _by_units(left, right), by_rows)
+    return branch(is_tall(rows), lambda: _by_units(rows, rows), by_rows)
 
 
 def log_energy_ratio(parts: Split) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,31 +77,37 @@ def _contrast_by_rows(parts: Split) -> tuple[Tensor, Tensor, Tensor]:
     """Wide batches: one N×N Gram matrix, of a blend Z of X and W, serves both covariances."""
     within, between, classes = parts.within, parts.between, parts.classes
     class_variances = ops.sum(parts.partner * within, axis=0)
-    mix_variances = class_variances + ops.sum(between * between, axis=0)
-    class_trace = ops.sum(class_variances)
+    between_variances = ops.sum(between * between, axis=0)
+    mix_variances = class_variances + between_variances
 
-    # Shrink the class means to W's size, or they would drown it in the shared product.
-    blend, shrink = parts.partner, None
+    # Shrink the class means below W's size, or they would drown it in the shared product.
+    blend, stretch = parts.partner, 1.0  # X = Z + (stretch − 1)·QZ
     if classes.hard:
-        shrink = ops.sqrt(nonzero(class_trace) / nonzero(ops.sum(mix_variances)))
-        blend = within + classes.spread(shrink * between)
+        ratio = ops.sum(between_variances) / ops.maximum(ops.sum(class_variances), NO_SPREAD)
+        stretch = ops.sqrt(1 + ratio * ops.sqrt(ops.sum(ops.ones_like(within[:, 0]))))
+        blend = within + classes.spread(between * (1 / stretch))
+    boost = stretch * stretch - 1  # C_mix = Zᵀ(I + boost·Q)Z, and C_class = Zᵀ(I − Q)Z
 
-    def to_total(rows: Tensor) -> Tensor:  # T, where X = TZ
-        return rows if shrink is None else rows + (1 / shrink - 1) * average(classes, rows)
-
-    def to_within(rows: Tensor) -> Tensor:  # P, where W = PZ
-        return rows - average(classes, rows)
-
-    gram = blend @ ops.transpose(blend)
-    mix_gram = to_total(ops.transpose(to_total(gram)))
-    class_gram = to_within(gram) * ops.cast(class_trace != 0, gram.dtype)  # or rounding noise
-    mix_energy, mix_cancels = _gram_energy(mix_gram, mix_variances)
-    class_energy, class_cancels = _gram_energy(class_gram, class_variances)
+    gram = blend @ ops.transpose(blend)  # G
+    edge = classes.collect(gram)  # AᵀG
+    core = classes.collect(ops.transpose(edge))  # AᵀGA
+    gram_norm, edge_norm = _squared_norm(gram), _squared_norm(edge)
+    mix_norm = gram_norm + 2 * boost * edge_norm + _squared_norm(boost * core)
+    class_norm = gram_norm - 2 * edge_norm + _squared_norm(core)
+    mix_energy = mix_norm - _squared_norm(mix_variances)
+    class_energy = class_norm - _squared_norm(class_variances)
+    cancels = _cancels(mix_energy, mix_norm) | _cancels(class_energy, class_norm + gram_norm / 8)
 
     def shared() -> tuple[Tensor, Tensor, Tensor]:
         mix_slope, class_slope = _log_slope(mix_energy), _log_slope(class_energy)
-        operator = mix_slope * ops.transpose(to_total(mix_gram))
-        operator = operator - class_slope * to_within(ops.transpose(class_gram))
+        # (I + (stretch − 1)Q)G(I + boost·Q) for the mix, less (I − Q)G(I − Q), multiplied out.
+        left = mix_slope * (stretch - 1)
+        corner = left * (boost * core) - class_slope * core
+        operator = (
+            (mix_slope - class_slope) * gram
+            + classes.spread((left + class_slope) * edge + ops.transpose(classes.spread(corner)))
+            + ops.transpose(classes.spread(mix_slope * (boost * edge) + class_slope * edge))
+        )
         mix_diagonal, class_diagonal = mix_slope * mix_variances, class_slope * class_variances
         diagonals = within * (class_diagonal - mix_diagonal) - classes.spread(
             between * mix_diagonal
@@ -114,7 +121,7 @@ def _contrast_by_rows(parts: Split) -> tuple[Tensor, Tensor, Tensor]:
         gradient = _log_slope(mix_energy) * mix_pull - _log_slope(class_energy) * class_pull
         return mix_energy, class_energy, gradient
 
-    return branch(mix_cancels | class_cancels, separate, shared)
+    return branch(cancels, separate, shared)
 
 
 def _log_slope(energy: Tensor) -> Tensor:
@@ -125,7 +132,7 @@ def _log_slope(energy: Tensor) -> Tensor:
 def _off_diagonal(covariance: Tensor) -> tuple[Tensor, Tensor]:
     # Masked, not subtracted from the norm: a large variance must not swamp the rest.
     off_diagonal = covariance * (1 - identity_like(covariance))
-    return ops.sum(off_diagonal * off_diagonal), off_diagonal
+    return _squared_norm(off_diagonal), off_diagonal
 
 
 def _by_units(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,11 +140,12 @@ def _by_units(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     return energy, right @ off_diagonal
 
 
-def _gram_energy(gram: Tensor, variances: Tensor) -> tuple[Tensor, Tensor]:
-    """F = ‖C‖² − ‖diag C‖² from the N×N Gram matrix, and whether that difference cancels."""
-    squared_norm = ops.sum(gram * ops.transpose(gram))
-    energy = squared_norm - ops.sum(variances * variances)
-    return energy, energy < MIN_SURVIVING_SHARE * squared_norm
+def _squared_norm(tensor: Tensor) -> Tensor:
+    return ops.sum(tensor * tensor)
+
+
+def _cancels(difference: Tensor, minuend: Tensor) -> Tensor:
+    return difference < MIN_SURVIVING_SHARE * minuend
 
 
 def _peeled(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
@@ -145,19 +153,17 @@ def _peeled(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
 
     N rows cannot hold more than N uncorrelated units, so F outweighs the diagonal of the rest.
     """
-    size = ops.shape(right)[0]
-    order = ops.argsort(-ops.sum(left * right, axis=0))
-    head, rest = order[:size], order[size:]
-    left_head, right_head = ops.take(left, head, axis=1), ops.take(right, head, axis=1)
-    left_rest, right_rest = ops.take(left, rest, axis=1), ops.take(right, rest, axis=1)
-    head_gram = right_head @ ops.transpose(left_head)
-    rest_gram = right_rest @ ops.transpose(left_rest)
-    rest_variances = ops.sum(left_rest * right_rest, axis=0)
+    size, units = ops.shape(right)
+    variances = ops.sum(left * right, axis=0)
+    # A product picks the columns. Gathering them makes XLA transpose the usual path's result too.
+    pick = ops.one_hot(ops.argsort(-variances)[:size], units, dtype=dtype_of(right))
+    rest = 1 - ops.sum(pick, axis=0)
+    left_head, right_head = left @ ops.transpose(pick), right @ ops.transpose(pick)
+    right_rest, rest_variances = right * rest, variances * rest
+    head_gram, rest_gram = right_head @ ops.transpose(left_head), right_rest @ ops.transpose(left)
 
-    head_energy, head_pull = _by_units(left_head, right_head)
-    rest_energy, _ = _gram_energy(rest_gram, rest_variances)
-    energy = head_energy + rest_energy + 2 * ops.sum(head_gram * ops.transpose(rest_gram))
-    head_pull = head_pull + rest_gram @ right_head
+    energy, head_pull = _by_units(left_head, right_head)
+    rest_norm = ops.sum((rest_gram + 2 * head_gram) * ops.transpose(rest_gram))
     rest_pull = (head_gram + rest_gram) @ right_rest - right_rest * rest_variances
-    pull = ops.concatenate([head_pull, rest_pull], axis=1)
-    return energy, ops.take(pull, ops.argsort(order), axis=1)
+    pull = rest_pull + (head_pull + rest_gram @ right_head) @ pick
+    return energy + (rest_norm - _squared_norm(rest_variances)), pull

@@ -3,10 +3,10 @@
 from typing import Any, ClassVar
 
 import keras
-from keras import ops
 
 from keras_cdm import checks, formulas
 from keras_cdm.formulas import Batch, Penalty
+from keras_cdm.operations import ops
 from keras_cdm.penalties import prepare
 from keras_cdm.penalty_log import PenaltyLog
 from keras_cdm.replicas import statistical_batches

@@ -1,10 +1,9 @@
 """ln det(I + a·C_class) − ln det(I + a·C_mix) and its gradient, on the smaller of N and D."""
 
-from keras import ops
-
 from keras_cdm.centring import Split
 from keras_cdm.classes import Classes
 from keras_cdm.kernels import contrast_by_units, is_tall
+from keras_cdm.operations import ops
 from keras_cdm.tensors import Tensor, branch, identity_like
 
 # The batch is scaled to about 1, unless it is constant or its spread is subnormal.

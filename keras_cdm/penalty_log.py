@@ -4,8 +4,8 @@ import warnings
 from typing import Any
 
 import keras
-from keras import ops
 
+from keras_cdm.operations import ops
 from keras_cdm.tensors import Tensor, nonzero
 
 
@@ -24,7 +24,8 @@ class PenaltyLog(keras.metrics.Metric):
 
     def record(self, penalty: Tensor, skipped: Tensor, call: int) -> None:
         """Note the outcome of the layer's `call`-th use in this step, counting from 0."""
-        entry = ops.stack([ops.cast(value, "float32") for value in (penalty, skipped, 1)])
+        one = ops.ones_like(penalty)
+        entry = ops.stack([ops.cast(value, "float32") for value in (penalty, skipped, one)])
         entry = ops.stop_gradient(entry)
         self._step.training = self._step.open = True
         if keras.backend.backend() == "jax":

@@ -1,9 +1,9 @@
 """Turns activations of any rank into one weighted row per sample (equation 18)."""
 
-from keras import ops
 from keras.backend import result_type
 
 from keras_cdm import checks
+from keras_cdm.operations import ops
 from keras_cdm.tensors import Tensor, dtype_of, nonzero
 
 

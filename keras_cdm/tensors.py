@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import keras
-from keras import ops
+
+from keras_cdm.operations import ops
 
 Tensor: TypeAlias = Any
 Result = TypeVar("Result")

@@ -96,6 +96,25 @@ def test_half_precision_maps_are_averaged_in_float32(mode):
     assert_close(value_and_gradient(CDM, maps, labels, mode)[0], expected)
 
 
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="its tape does not show what it keeps")
+@every_penalty
+def test_no_float32_copy_of_a_half_map_is_kept(name):
+    maps, labels = ops.ones((4, 6, 6, 4), "float16"), ops.convert_to_tensor(Y)
+    if BACKEND == "jax":
+        import jax
+
+        kept = jax.tree.leaves(
+            jax.eval_shape(lambda x: jax.vjp(lambda x: FUNCTIONS[name](x, labels), x)[1], maps)
+        )
+    else:
+        import torch
+
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+            FUNCTIONS[name](maps.requires_grad_(), labels)
+    assert kept and not [x for x in kept if len(x.shape) == 4 and "16" not in str(x.dtype)]
+
+
 @every_mode
 @supervised
 def test_unlabelled_and_weightless_rows_have_no_influence(name, mode):
