@@ -2,6 +2,7 @@
 
 Both functions subtract actual activations before any mean, which is exact for nearby values and
 makes constant units exactly zero. They halve the rows first, so that no difference can overflow.
+Here and in the kernels, `+=` and its like on a fresh array spare torch an allocation.
 """
 
 from dataclasses import dataclass
@@ -38,11 +39,15 @@ def centre(rows: Tensor, weights: Tensor) -> tuple[Tensor, Scaling]:
     """Return X, where C_mix = XᵀX (equations 4 and 5)."""
     share = (weights / nonzero(ops.sum(weights)))[:, None]
     anchor = ops.take(rows, ops.argmax(weights)[None], axis=0)
-    offsets = 0.5 * ops.where(share == 0, anchor, rows) - 0.5 * anchor
+    offsets = ops.where(share == 0, anchor, rows)
+    offsets *= 0.5
+    offsets -= 0.5 * anchor
     unit = _unit(ops.max(ops.abs(offsets)))
-    offsets = offsets * (1 / unit)
+    offsets *= 1 / unit
     mean, root = ops.sum(share * offsets, axis=0), ops.sqrt(share)
-    return root * (offsets - mean), _scaling(unit, root, mean)
+    offsets -= mean
+    offsets *= root
+    return offsets, _scaling(unit, root, mean)
 
 
 def split(rows: Tensor, weights: Tensor, classes: Classes) -> tuple[Split, Scaling]:
@@ -59,20 +64,20 @@ def split(rows: Tensor, weights: Tensor, classes: Classes) -> tuple[Split, Scali
     class_anchors = ops.where(classes.weights != 0, class_anchors, ops.max(candidates))
     row_anchors = ops.where(used, ops.take(class_anchors, classes.index, axis=0), positions)
 
-    halves = 0.5 * rows
-    offsets = halves - ops.take(halves, row_anchors, axis=0)
-    anchor_rows = ops.take(halves, class_anchors, axis=0)
+    offsets = 0.5 * rows
+    anchor_rows = ops.take(offsets, class_anchors, axis=0)
+    offsets -= ops.take(offsets, row_anchors, axis=0)
     class_offsets = anchor_rows - ops.max(anchor_rows, axis=0)
     unit = _unit(ops.maximum(ops.max(ops.abs(offsets)), ops.max(ops.abs(class_offsets))))
     total_weight = nonzero(ops.sum(weights))
     root, class_root = (ops.sqrt(w / total_weight)[:, None] for w in (weights, classes.weights))
 
-    offsets = offsets * (root / unit)
+    offsets *= root / unit
     shifts = classes.collect(offsets)  # from each class's anchor to its mean
-    within = offsets - classes.spread(shifts)
+    offsets -= classes.spread(shifts)
     means = shifts + class_offsets * (class_root / unit)
     mean = ops.sum(class_root * means, axis=0)
-    return Split(within, means - class_root * mean, within, classes), _scaling(unit, root, mean)
+    return Split(offsets, means - class_root * mean, offsets, classes), _scaling(unit, root, mean)
 
 
 def _unit(largest: Tensor) -> Tensor:

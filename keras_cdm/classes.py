@@ -20,7 +20,7 @@ class HardClasses:
     """Every row belongs to one class."""
 
     hard: ClassVar[bool] = True
-    index: Tensor  # (N,) classes renumbered from 0
+    index: Tensor  # (N,) each row's column
     entry: Tensor  # (N, 1) each row's entry of A
     weights: Tensor  # (columns,) of the classes
     columns: int | Tensor  # of A; some may be zero
@@ -32,7 +32,9 @@ class HardClasses:
 
     def spread(self, class_rows: Tensor) -> Tensor:
         """A·class_rows."""
-        return self.entry * ops.take(class_rows, self.index, axis=0)
+        rows = ops.take(class_rows, self.index, axis=0)
+        rows *= self.entry
+        return rows
 
 
 @dataclass(frozen=True)
@@ -69,10 +71,14 @@ def with_classes(
 
     if len(labels.shape) == 1 or labels.shape[1] == 1:
         ids, weights = _labelled_ids(ops.reshape(labels, (-1,)), weights)
-        index, highest = _renumber(ids)
-        # Few columns make class-sized work negligible, and nobody has to count the classes.
+        ids = ops.where(weights == 0, ops.zeros_like(ids), ids)
+        # Small ids can be columns as they are. So few make the class-sized work negligible.
         few = size // 8 + 1
-        return branch(highest < few, lambda: hard(index, few), lambda: hard(index, size))
+        return branch(
+            ops.all((ids >= 0) & (ops.cast(ids, "float32") < ops.cast(few, "float32"))),
+            lambda: hard(ops.cast(ids, "int32"), few),
+            lambda: hard(_renumber(ids), size),
+        )
 
     labels = ops.cast(labels, weights.dtype)
     lowest, highest = ops.min(labels, axis=1), ops.max(labels, axis=1)
@@ -81,7 +87,7 @@ def with_classes(
     weights = weights * ops.cast((total > 0) & ~ops.any(impossible & (weights != 0)), weights.dtype)
     return branch(
         ops.all((highest == total) | (weights == 0)),
-        lambda: hard(_renumber(ops.argmax(labels, axis=1))[0], _smaller(size, labels.shape[1])),
+        lambda: hard(_renumber(ops.argmax(labels, axis=1)), _smaller(size, labels.shape[1])),
         lambda: compute(partial(_soft_classes, labels / nonzero(total)[:, None]), weights),
     )
 
@@ -99,13 +105,13 @@ def _labelled_ids(ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     return ids, weights  # a large unsigned id wraps around, but stays distinct
 
 
-def _renumber(ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Number the distinct ids from 0, by sorting. Returns each row's number, and the highest."""
+def _renumber(ids: Tensor) -> Tensor:
+    """Number the distinct ids from 0, by sorting."""
     order = ops.argsort(ids)
     ordered = ops.take(ids, order, axis=0)
     changes = ops.cast(ordered[1:] != ordered[:-1], order.dtype)
     numbers = ops.cumsum(ops.concatenate([ops.zeros_like(order[:1]), changes]))
-    return ops.segment_sum(numbers, order, ops.shape(ids)[0]), numbers[-1]
+    return ops.segment_sum(numbers, order, ops.shape(ids)[0])
 
 
 def _hard_classes(index: Tensor, columns: int | Tensor, weights: Tensor) -> HardClasses:

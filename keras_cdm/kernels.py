@@ -69,7 +69,8 @@ def contrast_by_units(
     class_covariance = ops.transpose(parts.partner) @ within
     mix_value, mix_slope = statistic(class_covariance + ops.transpose(between) @ between)
     class_value, class_slope = statistic(class_covariance)
-    gradient = within @ (mix_slope - class_slope) + parts.classes.spread(between @ mix_slope)
+    gradient = within @ (mix_slope - class_slope)
+    gradient += parts.classes.spread(between @ mix_slope)
     return mix_value, class_value, gradient
 
 
@@ -85,7 +86,8 @@ def _contrast_by_rows(parts: Split) -> tuple[Tensor, Tensor, Tensor]:
     if classes.hard:
         ratio = ops.sum(between_variances) / ops.maximum(ops.sum(class_variances), NO_SPREAD)
         stretch = ops.sqrt(1 + ratio * ops.sqrt(ops.sum(ops.ones_like(within[:, 0]))))
-        blend = within + classes.spread(between * (1 / stretch))
+        blend = classes.spread(between * (1 / stretch))
+        blend += within
     boost = stretch * stretch - 1  # C_mix = Zᵀ(I + boost·Q)Z, and C_class = Zᵀ(I − Q)Z
 
     gram = blend @ ops.transpose(blend)  # G
@@ -109,10 +111,10 @@ def _contrast_by_rows(parts: Split) -> tuple[Tensor, Tensor, Tensor]:
             + ops.transpose(classes.spread(mix_slope * (boost * edge) + class_slope * edge))
         )
         mix_diagonal, class_diagonal = mix_slope * mix_variances, class_slope * class_variances
-        diagonals = within * (class_diagonal - mix_diagonal) - classes.spread(
-            between * mix_diagonal
-        )
-        return mix_energy, class_energy, operator @ blend + diagonals
+        gradient = operator @ blend
+        gradient += within * (class_diagonal - mix_diagonal)
+        gradient -= classes.spread(between * mix_diagonal)
+        return mix_energy, class_energy, gradient
 
     def separate() -> tuple[Tensor, Tensor, Tensor]:
         total = parts.total()
