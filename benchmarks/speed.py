@@ -1,106 +1,126 @@
-"""Times each penalty, forward plus backward, beside other ways to compute CDM.
+"""Times each penalty, forward plus backward, beside other ways to compute it.
 
 KERAS_BACKEND=jax python -m benchmarks.speed
 """
 
 import argparse
+import json
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from keras import ops
+from matplotlib import pyplot
+from tqdm import tqdm
 
-import keras_cdm
-from benchmarks import timing
+from benchmarks import peers, timing
+from benchmarks.cases import PENALTIES, Case
 from examples.experiments.runner import markdown_table
 
-SHAPES = ["128,100,10", "128,512,10", "128,2048,10", "32,2048,100", "1024,256,10", "4096,512,100"]
-PENALTIES = {
-    "cdm": keras_cdm.cdm_penalty,
-    "logdet": keras_cdm.logdet_cdm_penalty,
-    "decov": lambda x, _: keras_cdm.decov_penalty(x),
-    "edm": lambda x, _: keras_cdm.edm_penalty(
-        x, next(g for g in range(2, 2**15) if not x.shape[1] % g)
-    ),
+CASES = [
+    *["128x100,10", "1001x333,37", "1024x256,10", "4096x512,100", "16384x64,10"],  # tall
+    *["16x64,4", "128x512,10", "128x2048,10", "128x2048,100", "32x2048,100"],  # wide
+    *["257x1531,7", "64x16384,5"],
+    *["1024x256,10,one-hot", "128x2048,10,soft", "128x2048,1000,soft", "128x2048,10,bfloat16"],
+    *["128x7x7x2048,10", "128x56x56x256,10,bfloat16"],
+]
+RATIOS = {  # each column's numerator and denominator
+    "CDM / floor": ("cdm", "floor"),
+    "Direct / CDM": ("direct", "cdm"),
+    "Gram / CDM": ("gram", "cdm"),
+    "Log-det / CDM": ("logdet", "cdm"),
+    "DeCov / CDM": ("decov", "cdm"),
+    "EDM / CDM": ("edm", "cdm"),
+    "lightly / DeCov": ("lightly", "decov"),
+    "PML / DeCov": ("pml", "decov"),
 }
+WIDEST_COVARIANCE = 4096  # beyond this, forms that make a D×D matrix take seconds and gigabytes
 
 
-def direct_energy(rows: Any) -> Any:
-    covariance = ops.transpose(rows) @ rows
-    return ops.sum(covariance * covariance) - ops.sum(ops.square(ops.diagonal(covariance)))
-
-
-def gram_energy(rows: Any) -> Any:
-    gram = rows @ ops.transpose(rows)
-    return ops.sum(gram * gram) - ops.sum(ops.square(ops.sum(rows * rows, axis=0)))
-
-
-def plain_cdm(energy: Callable[[Any], Any], classes: int, x: Any, labels: Any) -> Any:
-    """What one would write by hand: a known class count, no guards, and autodiff."""
-    members = ops.one_hot(labels, classes)
-    means = (ops.transpose(members) @ x) / ops.maximum(ops.sum(members, axis=0), 1)[:, None]
-    return ops.log(energy(x - ops.mean(x, axis=0)) / energy(x - members @ means))
-
-
-def bare_products(wide: bool, x: Any, labels: Any) -> Any:
-    """The two matrix products that no method can avoid."""
-    return (x @ ops.transpose(x)) @ x if wide else x @ (ops.transpose(x) @ x)
-
-
-def measure(shape: str, mode: str, options: argparse.Namespace) -> list[str]:
-    size, units, classes = map(int, shape.split(","))
-    random = np.random.default_rng(0)
-    ids = random.integers(classes, size=size, dtype="int32")
-    x = random.normal(size=(size, units)) + random.normal(size=(classes, units))[ids]
-    x = np.maximum(x, 0).astype("float32")
-    one_hot = np.eye(classes, dtype="float32")[ids]
-    labels = {"ids": ids, "one-hot": one_hot, "soft": 0.9 * one_hot + 0.1 / classes}[options.labels]
-
-    def step(penalty: Callable[[Any, Any], Any], labels: np.ndarray) -> Callable[[], Any]:
-        return timing.compiled(timing.differentiated(penalty), mode, x, labels)
-
-    calls = {
-        name: step(PENALTIES[name], labels) for name in dict.fromkeys(["cdm", *options.penalties])
-    }
-    others = list(calls)[1:]
-    calls["products"] = timing.compiled(partial(bare_products, size <= units), mode, x, ids)
-    calls["direct"] = step(partial(plain_cdm, direct_energy, classes), ids)
+def measure(case: Case, mode: str, penalties: list[str], seconds: float) -> dict[str, float]:
+    """Median milliseconds of each way to compute the case."""
+    x, labels = case.arrays()
+    size, units = case.shape[0], case.shape[-1]
+    forms = {name: PENALTIES[name] for name in ["cdm", *penalties]}
+    if units <= WIDEST_COVARIANCE:
+        forms["direct"] = partial(peers.plain_cdm, peers.direct_energy, case.classes)
+        if timing.BACKEND == "torch" and "decov" in forms and x.ndim == 2:
+            forms |= peers.covariance_losses() if case.dtype == "float32" else {}
     if size <= units:
-        calls["gram"] = step(partial(plain_cdm, gram_energy, classes), ids)
-    if options.labels != "soft":  # a comparison is fair only between equal results
-        ours, theirs = (ops.convert_to_numpy(calls[name]()[1]) for name in ("cdm", "direct"))
-        assert np.linalg.norm(ours - theirs) < 1e-2 * np.linalg.norm(theirs)
+        forms["gram"] = partial(peers.plain_cdm, peers.gram_energy, case.classes)
+    steps = {name: timing.differentiated(form) for name, form in forms.items()}
+    calls: dict[str, Callable[[], Any]] = {
+        name: timing.compiled(step, mode, x, labels)
+        for name, step in {**steps, "floor": partial(peers.floor, size <= units)}.items()
+    }
+    # A comparison is fair only between equal results.
+    ours, theirs = (
+        float(calls[name]()[0]) for name in ("cdm", "gram" if size <= units else "direct")
+    )
+    assert abs(ours - theirs) < 1e-2, (ours, theirs)
+    return timing.interleaved(calls, seconds)
 
-    ms = timing.interleaved(calls, options.seconds)
-    return [
-        f"{timing.BACKEND} {mode}",
-        f"{size}, {units}, {classes}",
-        f"{ms['cdm']:.2f}",
-        f"{ms['direct'] / ms['cdm']:.1f}x",
-        f"{ms['gram'] / ms['cdm']:.1f}x" if "gram" in ms else "",
-        f"{ms['cdm'] / ms['products']:.1f}x",
-        *(f"{ms[name] / ms['cdm']:.1f}x" for name in others),
-    ]
+
+def ratios(times: dict[str, float]) -> dict[str, float]:
+    return {k: times[a] / times[b] for k, (a, b) in RATIOS.items() if a in times and b in times}
+
+
+def table(rows: dict[str, dict[str, float]]) -> str:
+    columns = [key for key in RATIOS if any(key in ratios(times) for times in rows.values())]
+    lines = [["Case", "CDM, ms", *columns]]
+    for case, times in rows.items():
+        found = ratios(times)
+        cells = (f"{found[key]:.1f}" if key in found else "" for key in columns)
+        lines.append([case, f"{times['cdm']:.2f}", *cells])
+    return markdown_table(lines)
+
+
+def plot(folder: Path) -> None:
+    """Draw every backend's results that the folder holds."""
+    results = {path.stem: json.loads(path.read_text()) for path in sorted(folder.glob("*.json"))}
+    cases = list(dict.fromkeys(case for rows in results.values() for case in rows))
+    figure, axes = pyplot.subplots(
+        1, 2, figsize=(9, 1.5 + 0.23 * len(cases)), sharey=True, layout="constrained"
+    )
+    for (name, rows), marker in zip(results.items(), "osD^v<>", strict=False):
+        cost = [times["cdm"] / times["floor"] for times in rows.values()]
+        lead = [
+            min(t.get("direct", np.inf), t.get("gram", np.inf)) / t["cdm"] for t in rows.values()
+        ]
+        for ax, values in zip(axes, (cost, lead), strict=True):
+            ax.plot(values, [-cases.index(case) for case in rows], marker, label=name, ms=5)
+    titles = ["CDM's time / the floor (lower is better)", "Quickest plain form's time / CDM's"]
+    for ax, title in zip(axes, titles, strict=True):
+        ax.axvline(1, color="black", linewidth=0.8)
+        ax.set_xscale("log", base=2)
+        ax.xaxis.set_major_formatter("{x:g}×")
+        ax.set_yticks(-np.arange(len(cases)), cases)
+        ax.set_title(title, fontsize=10)
+        ax.grid(alpha=0.3)
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    figure.savefig(folder / "speed.png", dpi=100)
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="N,D,K")
-    parser.add_argument("--penalties", nargs="+", choices=PENALTIES, default=list(PENALTIES))
-    parser.add_argument("--labels", choices=["ids", "one-hot", "soft"], default="ids")
+    parser.add_argument("--cases", nargs="+", default=CASES, help=Case.parse.__doc__)
+    parser.add_argument("--penalties", nargs="*", choices=PENALTIES, default=list(PENALTIES))
     parser.add_argument("--modes", nargs="+", choices=timing.MODES, default=timing.MODES)
-    parser.add_argument("--seconds", type=float, default=1.5, help="of timing per row")
+    parser.add_argument("--seconds", type=float, default=1.0, help="of timing per row")
+    parser.add_argument("--output", type=Path, default=Path("runs/speed"))
     options = parser.parse_args(arguments)
 
-    header = ["Backend", "N, D, K", "CDM, ms", "Direct / CDM", "Gram / CDM", "CDM / products"]
-    header += [f"{name} / CDM" for name in dict.fromkeys(options.penalties) if name != "cdm"]
-    print(markdown_table([header]))
+    options.output.mkdir(parents=True, exist_ok=True)
     for mode in options.modes:
-        for shape in options.shapes:
-            print(f"| {' | '.join(measure(shape, mode, options))} |", flush=True)
+        name, rows = f"{timing.BACKEND} {mode} {timing.DEVICE}", {}
+        for case in tqdm(options.cases, name):
+            rows[case] = measure(Case.parse(case), mode, options.penalties, options.seconds)
+            (options.output / f"{name.replace(' ', '-')}.json").write_text(json.dumps(rows))
+        print(f"{name}\n\n{table(rows)}\n")
+    plot(options.output)
 
 
 if __name__ == "__main__":

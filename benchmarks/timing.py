@@ -1,5 +1,6 @@
 """Compiles forward-plus-backward steps on the active backend, and times them in turn."""
 
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 
 BACKEND = keras.backend.backend()
 MODES = {"tensorflow": ["graph", "xla"], "jax": ["xla"], "torch": ["eager"]}[BACKEND]
+DEVICE = "GPU" if re.search("gpu|cuda", str(keras.ops.ones(1).device), re.IGNORECASE) else "CPU"
 
 
 def differentiated(penalty: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -49,15 +51,14 @@ def compiled(step: Callable[..., Any], mode: str, *arrays: np.ndarray) -> Callab
         specs = [tf.TensorSpec((None, *tensor.shape[1:]), tensor.dtype) for tensor in tensors]
         function = tf.function(step, jit_compile=mode == "xla", autograph=False)
         step, wait = function.get_concrete_function(*specs), tf.test.experimental.sync_devices
-        on_gpu = bool(tf.config.list_physical_devices("GPU"))
     else:
         import torch
 
-        wait, on_gpu = torch.cuda.synchronize, torch.cuda.is_available()
+        wait = torch.cuda.synchronize
 
     def run() -> Any:
         result = step(*tensors)
-        if on_gpu:
+        if DEVICE == "GPU":
             wait()
         return result
 
@@ -79,3 +80,14 @@ def interleaved(calls: dict[str, Callable[[], Any]], seconds: float) -> dict[str
                 call()
                 times[name].append(time.perf_counter() - start)
     return {name: 1000 * float(np.median(values)) for name, values in times.items()}
+
+
+def shuffled_rounds(measurements: list[Callable[[], float]], rounds: int) -> np.ndarray:
+    """After a warm-up, take each measurement once a round, in random order. A row is a round."""
+    for measurement in measurements:
+        measurement()
+    results = np.zeros((rounds, len(measurements)))
+    for number, row in enumerate(results):
+        for index in np.random.default_rng(number).permutation(len(row)):
+            row[index] = measurements[index]()
+    return results

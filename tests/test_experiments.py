@@ -2,11 +2,12 @@
 
 import importlib.util
 import re
+import sys
 
 import numpy as np
 import pytest
 
-from benchmarks import accuracy, speed
+from benchmarks import accuracy, cases, memory, precision, speed, timing, training
 from examples import quickstart, reproduce
 from examples.experiments import data, runner
 from tests.helpers import only_on
@@ -95,6 +96,33 @@ def test_wrong_labels_and_intervals():
     assert accuracy.cell(np.array([1.0, 2, 3, 4, 5])) == "+3.00 ± 1.96"  # 2.776 · √(2.5 / 5)
 
 
-def test_speed_benchmark_runs(capsys):
-    speed.main(["--shapes", "8,12,2", "--penalties", "edm", "--seconds", "0"])
-    assert re.search(r"\| 8, 12, 2 \| \d", capsys.readouterr().out)
+def test_speed_benchmark(tmp_path, capsys):
+    case = "8x2x2x12,2,soft,bfloat16"
+    options = ["--penalties", "edm", "--seconds", "0", "--modes", timing.MODES[0]]
+    speed.main(["--cases", case, *options, "--output", str(tmp_path)])
+    assert re.search(rf"\| {case} (\| \d+\.\d+ ){{5}}\|", capsys.readouterr().out)
+    assert (tmp_path / "speed.png").exists()
+
+
+@eager_backend
+def test_training_benchmark(capsys):
+    training.main(["--steps", "1", "--rounds", "2"])
+    assert capsys.readouterr().out.count("±") == 8
+    training.main(["--setup", "--networks", "dense", "--steps", "1"])
+    assert len(re.findall(r"\d\.\d{3} \|", capsys.readouterr().out)) == 8
+
+
+@eager_backend
+def test_precision_benchmark_tells_right_from_wrong():
+    x, labels = cases.Case.parse("12x8,2").arrays()
+    right, wrong = (
+        precision.error("cdm", timing.differentiated(penalty), x, labels)
+        for penalty in (cases.PENALTIES["cdm"], cases.PENALTIES["logdet"])
+    )
+    assert right < 1e-4 and wrong > 0.1
+
+
+@eager_backend
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_benchmark_sees_an_allocation():
+    assert memory.peak_bytes(lambda: np.ones(10**7).sum()) == pytest.approx(8e7, rel=0.1)

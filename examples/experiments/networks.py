@@ -19,6 +19,7 @@ def build(
     network: str,
     site: str,
     shape: tuple[int, ...],
+    enlarge: int | None,
     classes: int,
     pretrained: bool,
     dropout: layers.Dropout | None,
@@ -35,16 +36,17 @@ def build(
         return dropout(x) if dropout and place == site else x
 
     inputs = keras.Input(shape)
+    x = layers.Resizing(enlarge, enlarge)(inputs) if enlarge else inputs
     if network == "dense":
-        x = _dense(layers.Flatten()(inputs), mark)
+        x = _dense(layers.Flatten()(x), mark)
     elif network == "convnet":
-        x = mark(_convnet(inputs), "features")
+        x = mark(_convnet(x), "features")
     elif network.startswith("resnet"):
         name, _, head = network.partition("+")
-        x = mark(_resnet(inputs, name, pretrained), "features")
+        x = mark(_resnet(x, name, pretrained), "features")
         x = mark(layers.Dense(1000, "relu")(x), "head") if head else x
     else:
-        x = mark(_application(inputs, network, pretrained), "features")
+        x = mark(_application(x, network, pretrained), "features")
     return keras.Model(inputs, layers.Dense(classes)(x))
 
 

@@ -25,6 +25,7 @@ class Task:
     train_size: int | None = None
     test_size: int | None = None
     image_size: int = 32  # for class folders
+    enlarge: int | None = None  # the size to which the network resizes its images
     batch_size: int = 128
     learning_rate: float = 1e-3
     cosine: bool = False
@@ -67,7 +68,8 @@ def train(run: Run, folder: Path | None, verbose: int = 0) -> dict[str, Any]:
     task, method = run.task, run.method
     pool, test = data.load(task.dataset, folder, task.image_size)
     classes = int(pool.y.max()) + 1
-    samples = data.mislabel(pool.take(slice(task.train_size)), task.wrong_labels, classes)
+    size = task.train_size or (len(pool.y) * 2 // 3 if task.validate else None)
+    samples = data.mislabel(pool.take(slice(size)), task.wrong_labels, classes)
     if task.validate:
         test = pool.take(slice(len(samples.y), None))
     test = test.take(slice(task.test_size))
@@ -79,7 +81,7 @@ def train(run: Run, folder: Path | None, verbose: int = 0) -> dict[str, Any]:
         keras.layers.Dropout(method.strength, seed=run.seed) if method.kind == "dropout" else None
     )
     model = networks.build(
-        task.network, task.site, pool.x.shape[1:], classes, task.pretrained, dropout
+        task.network, task.site, pool.x.shape[1:], task.enlarge, classes, task.pretrained, dropout
     )
     layer = regularizer(method, model.get_layer(networks.SITE).output.shape[-1])
     trainer = model if layer is None else keras_cdm.attach(model, {networks.SITE: layer})
