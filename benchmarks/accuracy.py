@@ -1,4 +1,4 @@
-"""Compares regularizers on seven tasks, with paired seeds. An interrupted study resumes.
+"""Compares regularizers on eight tasks, with paired seeds. An interrupted study resumes.
 
 python -m benchmarks.accuracy tune --data DIR   # strengths, on validation data
 python -m benchmarks.accuracy test --data DIR   # the chosen strengths, on test data
@@ -21,19 +21,27 @@ CONVOLUTIONAL = {"learning_rate": 3e-3, "cosine": True, "augment": True}
 TUNING_TASKS = {
     "mnist-4k": Task("mnist", "dense", 20, train_size=4096, cosine=True),
     "mnist-4k-wrong": Task("mnist", "dense", 20, train_size=4096, cosine=True, wrong_labels=0.2),
+    "dna": Task("dna", "dense", 20, cosine=True),
     "cifar10": Task("cifar10", "convnet", 16, train_size=5120, **CONVOLUTIONAL),
     "cifar100": Task("cifar100", "convnet", 8, train_size=10240, **CONVOLUTIONAL),
 }
+FINE_TUNING = Task(
+    "cifar10",
+    "resnet18",
+    3,
+    train_size=2048,
+    test_size=5000,
+    enlarge=64,
+    batch_size=64,
+    cosine=True,
+)
 HELD_OUT_TASKS = {
     "mnist": Task("mnist", "dense", 4, cosine=True),
-    "dna": Task("dna", "dense", 20, cosine=True),
-    "resnet18": Task(
-        "cifar10", "resnet18", 3, train_size=2048, test_size=5000, batch_size=64, cosine=True
-    ),
+    "letters": Task("letters", "dense", 20, cosine=True),
 }
-TASKS = TUNING_TASKS | HELD_OUT_TASKS
+TASKS = TUNING_TASKS | {"resnet18": FINE_TUNING} | HELD_OUT_TASKS
 
-# Each method keeps, for all tasks, the strength whose worst task in `tune` is best.
+# Each method keeps, for all tasks, the strength whose mean gain in `tune` is best.
 CANDIDATES = {
     "dropout": (0.1, 0.25, 0.5),
     "smoothing": (0.05, 0.1, 0.2),

@@ -184,7 +184,7 @@ class CDMRegularization(Regularization):
 
     def __init__(
         self,
-        factor: float = 0.01,
+        factor: float = 0.003,
         *,
         floor: float | None = 0.0,
         data_format: str | None = None,
@@ -217,7 +217,7 @@ class LogDetCDMRegularization(Regularization):
 
     def __init__(
         self,
-        factor: float = 1.0,
+        factor: float = 2.0,
         *,
         trim: float | None = 1.5,
         data_format: str | None = None,
