@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from keras_cdm import kernels
-from keras_cdm.centring import Scaling, centre, split
+from keras_cdm.centring import Scaling, Split, centre, split
 from keras_cdm.classes import Classes, Grouping, with_classes
 from keras_cdm.logdet import logdet_ratio
-from keras_cdm.operations import ops
+from keras_cdm.operations import ops, without_autocast
 from keras_cdm.tensors import Tensor, nonzero, with_gradient
 
 # 1/a, as a share of the total variance. It also bounds the matrices' condition number.
@@ -60,7 +60,7 @@ def logdet_cdm(batch: Batch, trim: float | None) -> Penalty:
 
     def formula(rows: Tensor, grouping: Grouping, weights: Tensor) -> _Terms:
         if trim is not None:
-            weights = _trimmed(split(rows, weights, grouping(weights))[0].within, weights, trim)
+            weights = _trimmed(split(rows, weights, grouping(weights))[0], weights, trim)
         classes = grouping(weights)
         parts, scaling = split(rows, weights, classes)
         value, gradient, constant = logdet_ratio(parts, LOGDET_RIDGE)
@@ -79,7 +79,7 @@ def decov(batch: Batch) -> Penalty:
         energy, pull = kernels.energy_and_pull(total)
         square = scaling.scale * scaling.scale
         value, gradient = energy / 2 * square * square, pull * (2 * square) * square
-        return _Terms(value, gradient, scaling, _size(weights) < 2)
+        return _Terms(value, gradient, scaling, (_size(weights) < 2) | (rows.shape[1] < 2))
 
     return _evaluate(formula, batch)
 
@@ -90,14 +90,18 @@ def edm(batch: Batch, groups: int) -> Penalty:
     return decov(batch._replace(rows=ops.mean(grouped, axis=2)))
 
 
-def _trimmed(within: Tensor, weights: Tensor, trim: float) -> Tensor:
+def _trimmed(parts: Split, weights: Tensor, trim: float) -> Tensor:
     """Zero the weights of rows far from their class's mean, which are often mislabelled."""
     share = weights / nonzero(ops.sum(weights))
-    spread = ops.sum(within * within, axis=1)  # a row's share times its squared distance
+    spread = ops.sum(parts.within * parts.within, axis=1)  # a row's share · its squared distance
     even_spread = share * ops.sum(spread)
     # A row that is alone in its class lies on its mean, and says nothing about usual distances.
     coverage = ops.sum(share * ops.cast(spread > 1e-6 * even_spread, share.dtype))
-    return weights * ops.cast(~(spread * coverage > trim * even_spread), share.dtype)
+    # A row must stand out in its own class too, or a class that is merely wide would vanish.
+    root = ops.sqrt(share)
+    class_spread = parts.classes.spread(parts.classes.collect((spread / nonzero(root))[:, None]))
+    far = (spread * coverage > trim * even_spread) & (spread > trim * root * class_spread[:, 0])
+    return weights * ops.cast(~far, share.dtype)
 
 
 def _size(weights: Tensor) -> Tensor:
@@ -122,10 +126,12 @@ def _evaluate(formula: Callable[..., _Terms], batch: Batch) -> Penalty:
         skip = (terms.undefined | terms.unreliable) & finite
         return value, slope, terms.gradient, skip
 
-    if batch.labels is None:
-        value, slope, gradient, skip = run(weights)
-    else:
-        value, slope, gradient, skip = with_classes(ops.stop_gradient(batch.labels), weights, run)
+    with without_autocast(rows):
+        value, slope, gradient, skip = (
+            run(weights)
+            if batch.labels is None
+            else with_classes(ops.stop_gradient(batch.labels), weights, run)
+        )
     return Penalty(with_gradient(batch.rows, value, slope, gradient), skip)
 
 

@@ -1,9 +1,10 @@
-"""`keras.ops` for the kernels, with torch's own functions in place of the same Keras ones.
+"""`keras.ops` for code that runs at every step. On torch, its own functions stand in.
 
 Torch runs eagerly, so it pays for Keras's conversions and dtype promotion in each of a penalty's
-hundred small operations, at every step. The kernels pass tensors of matching dtypes, and need none.
+hundred small operations, at every step. Callers pass tensors of matching dtypes, and need none.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -40,6 +41,16 @@ def _torch_operations() -> dict[str, Any]:
         "take": lambda x, index, axis: torch.index_select(x, axis, index),
         "transpose": torch.t,
     }
+
+
+def without_autocast(tensor: Any) -> AbstractContextManager[Any]:
+    """A custom loop under `torch.autocast` would run the kernels' products in half precision."""
+    if keras.backend.backend() == "torch":
+        import torch
+
+        if torch.amp.is_autocast_available(tensor.device.type):
+            return torch.autocast(tensor.device.type, enabled=False)
+    return nullcontext()
 
 
 ops: Any = keras.ops

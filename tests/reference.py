@@ -54,7 +54,11 @@ def trimmed(rows, labels, weights, trim):
         [((row - m @ means) ** 2).sum() for row, m in zip(rows, member, strict=True)]
     )
     spread = distances > 1e-6 * np.average(distances, weights=weights)
-    return weights * (distances <= trim * np.average(distances, weights=weights * spread))
+    usual = np.average(distances, weights=weights * spread)
+    usual_in_class = member @ [
+        (weights * m) @ distances / ((weights * m).sum() or 1) for m in member.T
+    ]
+    return weights * (distances <= trim * np.maximum(usual, usual_in_class))
 
 
 def logdet(rows, labels, weights=None, trim=1.5):

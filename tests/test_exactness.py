@@ -139,6 +139,31 @@ def test_trimming_keeps_a_wrong_label_from_pulling(trim):
     assert gradient[0].any() == (trim is None)
 
 
+def test_trimming_spares_a_small_class_that_is_merely_wide():
+    labels = (np.arange(128) < 13).astype("int32")
+    x = np.random.default_rng(0).normal(size=(128, 64)) * (1 + labels[:, None]) + labels[:, None]
+    value, gradient = value_and_gradient(FUNCTIONS["logdet"], x.astype("float32"), labels)
+    assert gradient[:13].any(axis=1).all()
+    assert value == pytest.approx(reference.logdet(x, labels, trim=None), rel=0.05)
+
+
+@supervised
+@pytest.mark.parametrize("shape", [(24, 8), (10, 24)])
+def test_soft_labels_that_are_nearly_hard(name, shape):
+    x, ids = sample(*shape)
+    x += 10 * np.random.default_rng(1).normal(size=(3, shape[1])).astype("float32")[ids]
+    check(name, x, (0.995 * np.eye(3)[ids] + 0.005 / 3).astype("float32"))
+
+
+@only_on("torch")
+@every_penalty
+def test_torch_autocast_costs_no_precision(name):
+    import torch
+
+    with torch.autocast("cpu", torch.bfloat16):
+        check(name, *sample(10, 24))
+
+
 def test_the_references_two_gradients_agree():
     x, labels = sample(10, 6)
     x = x.astype("float64")
