@@ -100,7 +100,8 @@ class CovarianceMonitor(keras.callbacks.Callback):
         data_format: str | None = None,
     ) -> None:
         super().__init__()
-        self.layer, self.x, self.y, self.batch_size = layer, x, y, batch_size
+        self.layer, self.x, self.batch_size = layer, x, batch_size
+        self.y = checks.required_labels(y)
         self.every = None if every is None else checks.integer("every", every, minimum=1)
         self.data_format = data_format and checks.data_format(data_format)
         self.history: dict[str, list[float]] = {"step": []}

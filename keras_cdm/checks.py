@@ -2,6 +2,7 @@
 
 import math
 from numbers import Integral, Real
+from types import FrameType
 from typing import Any
 
 import keras
@@ -51,6 +52,25 @@ def data_format(value: str | None) -> str:
             f"Received: data_format={value!r}"
         )
     return value or keras.config.image_data_format()
+
+
+def required_labels(labels: Any) -> Any:
+    if labels is None:
+        raise ValueError("Expected one class label per sample. Received: labels=None")
+    return labels
+
+
+def not_a_keras_regularizer(layer: keras.Layer, inputs: Any, frame: FrameType | None) -> None:
+    """Keras takes any callable as a regularizer, and would add our output to the loss.
+
+    Only the caller of `frame`, the layer's `__call__`, can tell that this is happening.
+    """
+    caller = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
+    if isinstance(inputs, keras.Variable) or getattr(caller, "activity_regularizer", None) is layer:
+        raise TypeError(
+            f"{type(layer).__name__} is a layer. Received it as an `activity_regularizer` or a "
+            "weight's regularizer. Call it on the activations, or use `keras_cdm.attach`."
+        )
 
 
 def numeric_labels(labels: Any) -> None:

@@ -59,6 +59,8 @@ def walk(model: keras.Model, prefix: str = "/") -> Iterator[tuple[str, Layer]]:
 
 def find_layer(model: keras.Model, name: str) -> Layer:
     """Look a layer up by its path, or by any ending of the path that is unique."""
+    if not isinstance(name, str):
+        raise TypeError(f"Expected a layer's name, such as `layer.name`. Received: {name!r}")
     layers = {
         path: layer for path, layer in walk(model) if not isinstance(layer, keras.layers.InputLayer)
     }
@@ -70,7 +72,7 @@ def find_layer(model: keras.Model, name: str) -> Layer:
 
     def likeness(path: str) -> float:
         candidates = (path, layers[path].name)
-        return max(difflib.SequenceMatcher(None, str(name), text).ratio() for text in candidates)
+        return max(difflib.SequenceMatcher(None, name, text).ratio() for text in candidates)
 
     raise ValueError(
         f"Model '{model.name}' has no layer named {name!r} in its graph. "

@@ -1,5 +1,6 @@
 """Layers that add a penalty to the loss and pass their activations through."""
 
+import inspect
 from typing import Any, ClassVar
 
 import keras
@@ -31,12 +32,13 @@ class Regularization(keras.layers.Layer):
         self.data_format_given = data_format is not None  # if not, `attach` may know better
         self.synchronized = bool(synchronized)
         self._initial_factor = checks.number("factor", factor, minimum=0)
-        advice = "A batch needs at least two rows of non-zero weight."
+        advice = "A batch needs at least two units, and two rows of non-zero weight."
         if self.needs_labels:
             advice = (
                 "They had no class to measure: a batch needs two classes, two different rows of "
-                "one class, and live units. Check that the labels are classes, not regression "
-                "targets or fractions, and that batches are shuffled and large enough."
+                "one class, and two live units. Check that the labels are classes, not regression "
+                "targets, fractions or ±1 (negative means unlabelled), and that batches are "
+                "shuffled and large enough."
             )
         self.log = PenaltyLog(self.name, advice)
 
@@ -75,6 +77,7 @@ class Regularization(keras.layers.Layer):
             super().load_own_variables(store)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        checks.not_a_keras_regularizer(self, inputs, inspect.currentframe())
         for value in keras.tree.flatten(inputs):
             checks.numeric_labels(value)  # before Keras fails to convert strings
         return super().__call__(inputs, *args, **kwargs)

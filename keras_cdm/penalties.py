@@ -38,7 +38,7 @@ def cdm_penalty(
     >>> round(float(cdm_penalty(activations, [0, 0, 1, 1])), 4)  # ln 25 − ln 1
     3.2189
     """
-    batch = prepare(activations, _required(labels), sample_weight, mask, data_format)
+    batch = prepare(activations, checks.required_labels(labels), sample_weight, mask, data_format)
     return formulas.cdm(batch).value
 
 
@@ -58,7 +58,8 @@ def logdet_cdm_penalty(
 
     Args:
         trim: Leaves out rows whose squared distance from their class's mean exceeds `trim` times
-            the usual one, so that wrong labels are not pulled in. `None` keeps all rows.
+            the usual one, in both the batch and the class, so that wrong labels are not pulled
+            in. `None` keeps all rows.
 
     Other arguments are those of `cdm_penalty`.
 
@@ -66,7 +67,7 @@ def logdet_cdm_penalty(
     >>> round(float(logdet_cdm_penalty(activations, [0, 0, 1, 1])), 3)  # ln 7.4 − ln 33
     -1.495
     """
-    batch = prepare(activations, _required(labels), sample_weight, mask, data_format)
+    batch = prepare(activations, checks.required_labels(labels), sample_weight, mask, data_format)
     return formulas.logdet_cdm(batch, checks.trim(trim)).value
 
 
@@ -121,9 +122,3 @@ def prepare(
     checks.shapes(activations, labels, sample_weight)
     rows, weights = pool(activations, sample_weight, mask, checks.data_format(data_format))
     return formulas.Batch(rows, weights, labels)
-
-
-def _required(labels: Any) -> Any:
-    if labels is None:
-        raise ValueError("This penalty needs one class label per sample. Received: labels=None")
-    return labels

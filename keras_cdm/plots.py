@@ -31,6 +31,8 @@ def curves(
         label: Names this run in the legend, to compare runs on the same axes.
         ax: Where to draw. Defaults to a new figure.
     """
+    if not isinstance(monitor, CovarianceMonitor):
+        raise TypeError(f"Expected the CovarianceMonitor given to `fit`. Received: {monitor!r}")
     keys = [quantities] if isinstance(quantities, str) else list(quantities)
     if not keys or set(keys) - set(_TITLES):
         raise ValueError(f"Expected quantities among {list(_TITLES)}. Received: {quantities!r}")

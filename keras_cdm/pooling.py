@@ -4,7 +4,7 @@ from keras.backend import result_type
 
 from keras_cdm import checks
 from keras_cdm.operations import ops
-from keras_cdm.tensors import Tensor, dtype_of, nonzero
+from keras_cdm.tensors import Tensor, backward_pass, dtype_of, nonzero
 
 
 def pool(
@@ -44,8 +44,8 @@ def _spatial_mean(maps: Tensor, axes: tuple[int, ...], dtype: str) -> Tensor:
     def mean(maps: Tensor) -> Tensor:
         shape, map_dtype = ops.shape(maps), maps.dtype
 
-        def backward(*args: Tensor, upstream: Tensor = None) -> Tensor:
-            gradient = args[0] if upstream is None else upstream
+        @backward_pass
+        def backward(gradient: Tensor) -> Tensor:
             for axis in axes:
                 gradient = ops.expand_dims(gradient, axis) / ops.cast(shape[axis], dtype)
             return ops.broadcast_to(ops.cast(gradient, map_dtype), shape)

@@ -35,11 +35,13 @@ def identity_like(matrix: Tensor) -> Tensor:
     return ops.eye(ops.shape(matrix)[1], dtype=matrix.dtype)
 
 
+def backward_pass(function: Callable[[Tensor], Result]) -> Callable[..., Result]:
+    """Adapt a function of the upstream gradient, which torch alone passes by keyword."""
+    return lambda *args, upstream=None: function(args[0] if upstream is None else upstream)
+
+
 @ops.custom_gradient
 def with_gradient(rows: Tensor, value: Tensor, slope: Tensor, gradient: Tensor) -> Tensor:
     """Return the scalar `value`, and tell autodiff that d value / d rows is slope · gradient."""
-
-    def backward(*args: Tensor, upstream: Tensor = None) -> tuple[Tensor, None, None, None]:
-        return (args[0] if upstream is None else upstream) * slope * gradient, None, None, None
-
+    backward = backward_pass(lambda upstream: (upstream * slope * gradient, None, None, None))
     return value + 0, backward  # torch wants a new tensor, not one of the arguments

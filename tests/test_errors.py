@@ -5,7 +5,18 @@ import numpy as np
 import pytest
 
 import keras_cdm
-from tests.helpers import FUNCTIONS, LAYERS, A, Y, call, every_penalty, once, run_python, supervised
+from tests.helpers import (
+    FUNCTIONS,
+    LAYERS,
+    A,
+    Y,
+    call,
+    every_mode,
+    every_penalty,
+    once,
+    run_python,
+    supervised,
+)
 
 BAD_BATCHES = {
     "swapped": (Y, A, r"\(batch, \.\.\., units\).*shape \(4,\).*swap"),
@@ -103,3 +114,23 @@ import keras_cdm
 print(round(float(keras_cdm.cdm_penalty({A.tolist()}, {Y.tolist()})), 3))
 """
     assert run_python("-c", code).strip() == "3.219"
+
+
+@every_mode
+@pytest.mark.parametrize("argument", ["activity_regularizer", "kernel_regularizer"])
+def test_use_as_a_keras_regularizer(argument, mode):
+    dense = keras.layers.Dense(2, **{argument: keras_cdm.DeCovRegularization()})
+    model = keras.Sequential([keras.Input((2,)), dense])
+    model.compile("sgd", "mse", run_eagerly=mode == "eager", jit_compile=mode == "xla")
+    with pytest.raises((TypeError, RuntimeError), match="is a layer.*attach"):
+        model.fit(A, A, verbose=0)
+
+
+def test_objects_in_the_wrong_place():
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+    with pytest.raises(TypeError, match="layer's name"):
+        keras_cdm.attach(model, {model.layers[0]: keras_cdm.CDMRegularization()})
+    with pytest.raises(TypeError, match="Expected the CovarianceMonitor"):
+        keras_cdm.plots.curves(keras.callbacks.History())
+    with pytest.raises(ValueError, match="labels=None"):
+        keras_cdm.CovarianceMonitor("dense", A, None)
