@@ -31,7 +31,7 @@ pytestmark = pytest.mark.usefixtures("both_kernels")
 CDM = FUNCTIONS["cdm"]
 LABEL_FORMS = {
     **{dtype: Y.astype(dtype) for dtype in ["int64", "uint8", "bool", "float16", "float64"]},
-    "large uint32": np.array([1, 1, 2**32 - 9, 2**32 - 9], "uint32"),
+    "large uint32": np.array([0, 0, 2**32 - 9, 2**32 - 9], "uint32"),
     "column": Y[:, None],
     "one-hot": np.eye(2)[Y],
     "one-hot bool": np.eye(5, dtype=bool)[Y],

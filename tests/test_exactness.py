@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import keras_cdm
+from keras_cdm import kernels
 from tests import reference
 from tests.helpers import (
     FUNCTIONS,
@@ -151,7 +152,7 @@ def test_trimming_spares_a_small_class_that_is_merely_wide():
 @pytest.mark.parametrize("shape", [(24, 8), (10, 24)])
 def test_soft_labels_that_are_nearly_hard(name, shape):
     x, ids = sample(*shape)
-    x += 10 * np.random.default_rng(1).normal(size=(3, shape[1])).astype("float32")[ids]
+    x += 30 * np.random.default_rng(1).normal(size=(3, shape[1])).astype("float32")[ids]
     check(name, x, (0.995 * np.eye(3)[ids] + 0.005 / 3).astype("float32"))
 
 
@@ -162,6 +163,12 @@ def test_torch_autocast_costs_no_precision(name):
 
     with torch.autocast("cpu", torch.bfloat16):
         check(name, *sample(10, 24))
+
+
+def test_well_separated_classes_stay_on_the_quick_path(monkeypatch):
+    monkeypatch.setattr(kernels, "_peeled", None)
+    x, labels = sample(10, 24)
+    check("cdm", distort(x, labels, "separated"), labels, "eager")
 
 
 def test_the_references_two_gradients_agree():
