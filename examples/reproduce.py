@@ -110,7 +110,7 @@ def figure3(results: Results) -> None:
                 curves = curves if key == "gap" else np.log(curves)
                 ax.plot(runs[0]["monitor"]["step"], curves.mean(axis=0), label=factor)
             ax.set(title=f"{setting}: {title}", xlabel="training step")
-        axes[0].legend(title="factor")
+        axes[-1].legend(title="factor", loc="center left", bbox_to_anchor=(1, 0.5))
 
 
 def figure4(results: Results) -> None:
