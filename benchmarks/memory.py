@@ -5,7 +5,9 @@ The variable makes the allocator hand freed arrays back, so that the process's s
 """
 
 import argparse
+import gc
 import re
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,8 @@ def _resident(field: str) -> int:
 
 def peak_bytes(call: Callable[[], Any]) -> int:
     call()
+    gc.collect()
+    time.sleep(0.3)  # JAX frees that call's arrays in another thread
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
     before = _resident("VmRSS")
     result = call()

@@ -14,7 +14,7 @@ from benchmarks.cases import PENALTIES, Case
 from examples.experiments.runner import markdown_table
 from tests import reference
 
-CASES = ["128x100,10", "128x512,10", "128x512,100", "1024x256,10"]
+CASES = ["128x100,10", "128x256,10", "64x128,50", "1024x64,10"]
 
 
 def variants(x: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:

@@ -35,10 +35,15 @@ class Split:
         )
 
 
+def anchor_row(rows: Tensor, weights: Tensor) -> Tensor:
+    """A row that counts, of shape (1, D)."""
+    return ops.take(rows, ops.argmax(weights)[None], axis=0)
+
+
 def centre(rows: Tensor, weights: Tensor) -> tuple[Tensor, Scaling]:
     """Return X, where C_mix = XᵀX (equations 4 and 5)."""
     share = (weights / nonzero(ops.sum(weights)))[:, None]
-    anchor = ops.take(rows, ops.argmax(weights)[None], axis=0)
+    anchor = anchor_row(rows, weights)
     offsets = ops.where(share == 0, anchor, rows)
     offsets *= 0.5
     offsets -= 0.5 * anchor

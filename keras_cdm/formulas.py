@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from keras_cdm import kernels
-from keras_cdm.centring import Scaling, Split, centre, split
+from keras_cdm.centring import Scaling, Split, anchor_row, centre, split
 from keras_cdm.classes import Classes, Grouping, with_classes
 from keras_cdm.logdet import logdet_ratio
 from keras_cdm.operations import ops, without_autocast
@@ -86,7 +86,10 @@ def decov(batch: Batch) -> Penalty:
 
 def edm(batch: Batch, groups: int) -> Penalty:
     """DeCov on the means of equal, contiguous groups of units."""
-    grouped = ops.reshape(batch.rows, (-1, groups, batch.rows.shape[1] // groups))
+    batch = _nonempty(batch)
+    # Averaging first would round away the spread of units with a large offset.
+    offsets = batch.rows - ops.stop_gradient(anchor_row(batch.rows, batch.weights))
+    grouped = ops.reshape(offsets, (-1, groups, batch.rows.shape[1] // groups))
     return decov(batch._replace(rows=ops.mean(grouped, axis=2)))
 
 

@@ -171,6 +171,11 @@ def test_well_separated_classes_stay_on_the_quick_path(monkeypatch):
     check("cdm", distort(x, labels, "separated"), labels, "eager")
 
 
+def test_edm_with_a_large_offset():
+    x, labels = sample(26, 64)
+    check("edm", x + np.float32(1e4), labels)
+
+
 def test_the_references_two_gradients_agree():
     x, labels = sample(10, 6)
     x = x.astype("float64")
