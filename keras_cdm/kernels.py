@@ -85,7 +85,8 @@ def _contrast_by_rows(parts: Split) -> tuple[Tensor, Tensor, Tensor]:
     blend, stretch = parts.partner, 1.0  # X = Z + (stretch − 1)·QZ
     if classes.hard:
         ratio = ops.sum(between_variances) / ops.maximum(ops.sum(class_variances), NO_SPREAD)
-        stretch = ops.sqrt(1 + ratio * ops.sqrt(ops.sum(ops.ones_like(within[:, 0]))))
+        size = ops.sum(ops.ones_like(within[:, 0]))  # N as a float, even if it is symbolic
+        stretch = ops.sqrt(1 + ratio * ops.sqrt(size))
         blend = classes.spread(between * (1 / stretch))
         blend += within
     boost = stretch * stretch - 1  # C_mix = Zᵀ(I + boost·Q)Z, and C_class = Zᵀ(I − Q)Z
@@ -98,6 +99,7 @@ def _contrast_by_rows(parts: Split) -> tuple[Tensor, Tensor, Tensor]:
     class_norm = gram_norm - 2 * edge_norm + _squared_norm(core)
     mix_energy = mix_norm - _squared_norm(mix_variances)
     class_energy = class_norm - _squared_norm(class_variances)
+    # With nearly hard soft labels, class_norm is itself a small difference of large terms.
     cancels = _cancels(mix_energy, mix_norm) | _cancels(class_energy, class_norm + gram_norm / 8)
 
     def shared() -> tuple[Tensor, Tensor, Tensor]:
