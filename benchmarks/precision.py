@@ -1,4 +1,6 @@
-"""Measures each penalty's error against float64 on this device, so under TF32 on a GPU.
+"""Measures each penalty's error against float64 on this device.
+
+On a GPU, TensorFlow and torch run under TF32. On JAX, the penalties always ask for float32.
 
 KERAS_BACKEND=jax python -m benchmarks.precision
 """
@@ -52,7 +54,7 @@ def main(arguments: list[str] | None = None) -> None:
     if timing.BACKEND == "torch":
         import torch
 
-        torch.set_float32_matmul_precision("high")  # TF32, as the other backends have by default
+        torch.set_float32_matmul_precision("high")  # TF32, which is TensorFlow's default
 
     rows = []
     for name, penalty in PENALTIES.items():

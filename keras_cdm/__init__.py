@@ -11,7 +11,7 @@ from keras_cdm.layers import (
 )
 from keras_cdm.penalties import cdm_penalty, decov_penalty, edm_penalty, logdet_cdm_penalty
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 
 __all__ = [
     "CDMRegularization",

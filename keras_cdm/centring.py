@@ -5,23 +5,21 @@ makes constant units exactly zero. They halve the rows first, so that no differe
 Here and in the kernels, `+=` and its like on a fresh array spare torch an allocation.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from keras_cdm.classes import Classes, HardClasses
-from keras_cdm.operations import ops
-from keras_cdm.tensors import Tensor, nonzero
+from keras_cdm.operations import add_product, largest_magnitude, ops
+from keras_cdm.tensors import Tensor, dot, nonzero
 
 
-@dataclass(frozen=True)
-class Scaling:
+class Scaling(NamedTuple):
     scale: Tensor  # covariances are in units of scale²
     slope: Tensor  # (N, 1) the derivative of a row of X by its row of activations
     finite: Tensor  # whether all activations were
 
 
-@dataclass(frozen=True)
-class Split:
-    """X = W + AB, so that C_class = partnerᵀ·W (equations 6 to 8) and C_mix = C_class + BᵀB."""
+class Split(NamedTuple):
+    """X = W + AΓB, so that C_class = partnerᵀ·W (equations 6 to 8) and C_mix = C_class + BᵀΓB."""
 
     within: Tensor  # W = X − QX
     between: Tensor  # B = AᵀX
@@ -30,9 +28,11 @@ class Split:
 
     def total(self) -> Tensor:
         """X, which the fast kernels never form for hard labels."""
-        return (
-            self.within + self.classes.spread(self.between) if self.classes.hard else self.partner
-        )
+        if not isinstance(self.classes, HardClasses):
+            return self.partner
+        total = self.classes.spread(self.between)
+        total += self.within
+        return total
 
 
 def anchor_row(rows: Tensor, weights: Tensor) -> Tensor:
@@ -47,9 +47,9 @@ def centre(rows: Tensor, weights: Tensor) -> tuple[Tensor, Scaling]:
     offsets = ops.where(share == 0, anchor, rows)
     offsets *= 0.5
     offsets -= 0.5 * anchor
-    unit = _unit(ops.max(ops.abs(offsets)))
+    unit = _unit(largest_magnitude(offsets))
     offsets *= 1 / unit
-    mean, root = ops.sum(share * offsets, axis=0), ops.sqrt(share)
+    mean, root = dot(share, offsets, axis=0), ops.sqrt(share)
     offsets -= mean
     offsets *= root
     return offsets, _scaling(unit, root, mean)
@@ -73,16 +73,17 @@ def split(rows: Tensor, weights: Tensor, classes: Classes) -> tuple[Split, Scali
     anchor_rows = ops.take(offsets, class_anchors, axis=0)
     offsets -= ops.take(offsets, row_anchors, axis=0)
     class_offsets = anchor_rows - ops.max(anchor_rows, axis=0)
-    unit = _unit(ops.maximum(ops.max(ops.abs(offsets)), ops.max(ops.abs(class_offsets))))
+    unit = _unit(ops.maximum(largest_magnitude(offsets), -ops.min(class_offsets)))
     total_weight = nonzero(ops.sum(weights))
     root, class_root = (ops.sqrt(w / total_weight)[:, None] for w in (weights, classes.weights))
 
     offsets *= root / unit
     shifts = classes.collect(offsets)  # from each class's anchor to its mean
-    offsets -= classes.spread(shifts)
-    means = shifts + class_offsets * (class_root / unit)
-    mean = ops.sum(class_root * means, axis=0)
-    return Split(offsets, means - class_root * mean, offsets, classes), _scaling(unit, root, mean)
+    within = classes.add_spread(offsets, -shifts)
+    means = add_product(shifts, class_offsets, class_root / unit)
+    mean = dot(class_root, means, axis=0)
+    between = add_product(means, class_root, -mean)
+    return Split(within, between, within, classes), _scaling(unit, root, mean)
 
 
 def _unit(largest: Tensor) -> Tensor:
@@ -90,4 +91,5 @@ def _unit(largest: Tensor) -> Tensor:
 
 
 def _scaling(unit: Tensor, root: Tensor, mean: Tensor) -> Scaling:
-    return Scaling(2 * unit, root / (2 * unit), ops.isfinite(ops.sum(mean)))
+    scale = unit + unit
+    return Scaling(scale, root / scale, ops.isfinite(ops.sum(mean)))

@@ -1,4 +1,4 @@
-"""Turns labels into the class-averaging operator Q = AAᵀ.
+"""Turns labels into the class-averaging operator Q = AΓAᵀ, where Γ is nearly always I.
 
 A has one column per class. Its entry for a row of weight w and membership m, in a class of total
 weight c, is m·√(w/c). Hard labels leave one entry per row, so they never form A.
@@ -7,53 +7,74 @@ weight c, is m·√(w/c). Hard labels leave one entry per row, so they never for
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
 
 from keras.backend import is_float_dtype, result_type
 
-from keras_cdm.operations import ops
-from keras_cdm.tensors import Result, Tensor, branch, dtype_of, nonzero
+from keras_cdm.operations import add_product, identity_like, on_cpu, ops
+from keras_cdm.tensors import Result, Tensor, branch, dot, dtype_of, nonzero
+
+# So many columns of labels are cheap whatever the batch size, and need no branch on it.
+FEW_CLASSES = 32
+# Up to this batch size, comparing every pair of ids is quicker than sorting them.
+FEW_ROWS = 256
 
 
 @dataclass(frozen=True)
-class HardClasses:
-    """Every row belongs to one class."""
+class Classes:
+    """The general form, for soft labels: A is a dense matrix, and Γ = I."""
 
-    hard: ClassVar[bool] = True
-    index: Tensor  # (N,) each row's column
-    entry: Tensor  # (N, 1) each row's entry of A
-    weights: Tensor  # (columns,) of the classes
-    columns: int | Tensor  # of A; some may be zero
-    count: Tensor  # classes present
+    count: Tensor  # tr Q, which is the number of classes present when labels are hard
+    entries: Tensor  # of AΓ, shape (N, columns)
 
     def collect(self, rows: Tensor) -> Tensor:
         """Aᵀ·rows."""
-        return ops.segment_sum(self.entry * rows, self.index, self.columns)
+        return ops.transpose(self.entries) @ rows
+
+    def weigh(self, class_rows: Tensor) -> Tensor:
+        """Γ·class_rows."""
+        return class_rows
 
     def spread(self, class_rows: Tensor) -> Tensor:
-        """A·class_rows."""
-        rows = ops.take(class_rows, self.index, axis=0)
-        rows *= self.entry
+        """AΓ·class_rows."""
+        return self.entries @ class_rows
+
+    def add_spread(self, rows: Tensor, class_rows: Tensor) -> Tensor:
+        """rows + AΓ·class_rows. It may overwrite `rows`."""
+        rows += self.spread(class_rows)
         return rows
 
 
 @dataclass(frozen=True)
-class SoftClasses:
-    """Rows may belong to several classes in part."""
-
-    hard: ClassVar[bool] = False
-    matrix: Tensor  # A
-    columns: int | Tensor
-    count: Tensor  # tr Q, which is the number of classes present when labels are hard
+class PairedClasses(Classes):
+    """With more soft classes than rows, Q is smaller than A. So here A = I and Γ = Q."""
 
     def collect(self, rows: Tensor) -> Tensor:
-        return ops.transpose(self.matrix) @ rows
+        return rows
+
+    def weigh(self, class_rows: Tensor) -> Tensor:
+        return self.spread(class_rows)
+
+
+@dataclass(frozen=True)
+class HardClasses(Classes):
+    """Every row belongs to one class, so `entries` keeps only its non-zero one: shape (N, 1)."""
+
+    index: Tensor  # (N,) each row's column
+    weights: Tensor  # (columns,) of the classes
+    columns: int | Tensor  # of A; some may be zero
+
+    def collect(self, rows: Tensor) -> Tensor:
+        return ops.segment_sum(self.entries * rows, self.index, self.columns)
 
     def spread(self, class_rows: Tensor) -> Tensor:
-        return self.matrix @ class_rows
+        rows = ops.take(class_rows, self.index, axis=0)
+        rows *= self.entries
+        return rows
+
+    def add_spread(self, rows: Tensor, class_rows: Tensor) -> Tensor:
+        return add_product(rows, ops.take(class_rows, self.index, axis=0), self.entries)
 
 
-Classes = HardClasses | SoftClasses
 Grouping = Callable[[Tensor], Classes]  # from the rows' weights
 
 
@@ -72,10 +93,12 @@ def with_classes(
     if len(labels.shape) == 1 or labels.shape[1] == 1:
         ids, weights = _labelled_ids(ops.reshape(labels, (-1,)), weights)
         ids = ops.where(weights == 0, ops.zeros_like(ids), ids)
-        # Small ids can be columns as they are. So few make the class-sized work negligible.
+        # Small ids can be columns as they are. So few make the class-sized work negligible,
+        # but on a GPU that work costs less than finding out.
         few = size // 8 + 1
         return branch(
-            ops.all((ids >= 0) & (ops.cast(ids, "float32") < ops.cast(few, "float32"))),
+            on_cpu(ids)
+            and ops.all((ids >= 0) & (ops.cast(ids, "float32") < ops.cast(few, "float32"))),
             lambda: hard(ops.cast(ids, "int32"), few),
             lambda: hard(_renumber(ids), size),
         )
@@ -85,10 +108,21 @@ def with_classes(
     total = ops.sum(labels, axis=1)
     impossible = (highest != total) & (highest > 1.01) | (lowest < 0) & (highest > 0)
     weights = weights * ops.cast((total > 0) & ~ops.any(impossible & (weights != 0)), weights.dtype)
+    classes = labels.shape[1]
+    columns = classes if classes <= FEW_CLASSES else _smaller(size, classes)
+    many = columns < classes
+
+    def soft(paired: bool) -> Result:
+        return compute(partial(_soft_classes, labels / nonzero(total)[:, None], paired), weights)
+
+    def one_hot() -> Result:
+        ids = ops.argmax(labels, axis=1)
+        return hard(branch(many, lambda: _renumber(ids), lambda: ids), columns)
+
     return branch(
         ops.all((highest == total) | (weights == 0)),
-        lambda: hard(_renumber(ops.argmax(labels, axis=1)), _smaller(size, labels.shape[1])),
-        lambda: compute(partial(_soft_classes, labels / nonzero(total)[:, None]), weights),
+        one_hot,
+        lambda: branch(many, partial(soft, True), partial(soft, False)),
     )
 
 
@@ -106,38 +140,44 @@ def _labelled_ids(ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _renumber(ids: Tensor) -> Tensor:
-    """Number the distinct ids from 0, by sorting."""
-    order = ops.argsort(ids)
-    ordered = ops.take(ids, order, axis=0)
-    changes = ops.cast(ordered[1:] != ordered[:-1], order.dtype)
-    numbers = ops.cumsum(ops.concatenate([ops.zeros_like(order[:1]), changes]))
-    return ops.segment_sum(numbers, order, ops.shape(ids)[0])
+    """Give the distinct ids distinct numbers below N."""
+    size = ops.shape(ids)[0]
+
+    def by_first_match() -> Tensor:
+        return ops.argmax(ops.cast(ids[:, None] == ids, "int32"), axis=1)
+
+    def by_sorting() -> Tensor:
+        order = ops.argsort(ids)
+        ordered = ops.take(ids, order, axis=0)
+        changes = ops.cast(ordered[1:] != ordered[:-1], order.dtype)
+        numbers = ops.cumsum(ops.concatenate([ops.zeros_like(order[:1]), changes]))
+        return ops.segment_sum(numbers, order, size)
+
+    few = _smaller(size, FEW_ROWS + 1) <= FEW_ROWS  # JAX cannot compare an abstract size itself
+    return branch(few, by_first_match, by_sorting)
 
 
 def _hard_classes(index: Tensor, columns: int | Tensor, weights: Tensor) -> HardClasses:
     class_weights = ops.segment_sum(weights, index, columns)
     entry = ops.sqrt(weights / nonzero(ops.take(class_weights, index, axis=0)))
     count = ops.sum(ops.cast(class_weights != 0, weights.dtype))
-    return HardClasses(index, entry[:, None], class_weights, columns, count)
+    return HardClasses(count, entry[:, None], index, class_weights, columns)
 
 
-def _soft_classes(memberships: Tensor, weights: Tensor) -> SoftClasses:
+def _soft_classes(memberships: Tensor, paired: bool, weights: Tensor) -> Classes:
     weights = weights[:, None]
     memberships = ops.where(weights == 0, ops.zeros((), weights.dtype), memberships)
     matrix = memberships * ops.sqrt(weights / nonzero(ops.sum(weights * memberships, axis=0)))
-    size, classes = ops.shape(matrix)
-    columns = _smaller(size, classes)
-    # Only AAᵀ matters, so with more classes than rows a square factor of it serves as well.
-    # XLA wants one shape from both sides, hence the slice.
-    narrow = branch(
-        columns < classes,
-        lambda: ops.transpose(ops.qr(ops.transpose(matrix))[1]),
-        lambda: matrix[:, :columns],
-    )
-    return SoftClasses(narrow, columns, ops.sum(matrix * matrix))
+    count = dot(matrix, matrix)
+    if not paired:
+        return Classes(count, matrix)
+    # A sum over many classes rounds one way. Restore Q·√w = √w, or class means would leak into W.
+    pairs, root = matrix @ ops.transpose(matrix), ops.sqrt(weights[:, 0])
+    shortfall = (root - dot(pairs, root, axis=1)) / nonzero(root)
+    return PairedClasses(count, add_product(pairs, identity_like(pairs), shortfall))
 
 
-def _smaller(size: int | Tensor, classes: int) -> int | Tensor:
+def _smaller(size: int | Tensor, limit: int) -> int | Tensor:
     if ops.is_tensor(size):
-        return ops.minimum(size, classes)
-    return min(size, classes) if isinstance(size, int) else classes  # JAX's abstract size
+        return ops.minimum(size, limit)
+    return min(size, limit) if isinstance(size, int) else limit  # JAX's abstract size

@@ -13,6 +13,7 @@ from keras_cdm.attachment import AttachedModel, detach
 from keras_cdm.centring import Scaling, Split, split
 from keras_cdm.classes import Grouping, with_classes
 from keras_cdm.formulas import Batch
+from keras_cdm.operations import full_precision
 from keras_cdm.penalties import prepare
 from keras_cdm.pooling import pool
 from keras_cdm.tensors import Result, Tensor, nonzero
@@ -74,7 +75,8 @@ def _on_split(batch: Batch, measure: Callable[[Split, Scaling], Result]) -> Resu
             )
         return measure(*split(ops.stop_gradient(batch.rows), weights, grouping(weights)))
 
-    return with_classes(batch.labels, batch.weights, run)
+    with full_precision(batch.rows):
+        return with_classes(batch.labels, batch.weights, run)
 
 
 class _Pool(keras.layers.Layer):

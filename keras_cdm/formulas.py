@@ -8,11 +8,8 @@ from keras_cdm import kernels
 from keras_cdm.centring import Scaling, Split, anchor_row, centre, split
 from keras_cdm.classes import Classes, Grouping, with_classes
 from keras_cdm.logdet import logdet_ratio
-from keras_cdm.operations import ops, without_autocast
-from keras_cdm.tensors import Tensor, nonzero, with_gradient
-
-# 1/a, as a share of the total variance. It also bounds the matrices' condition number.
-LOGDET_RIDGE = 1 / 32
+from keras_cdm.operations import full_precision, ops
+from keras_cdm.tensors import Tensor, dot, nonzero, with_gradient
 
 
 class Batch(NamedTuple):
@@ -63,10 +60,11 @@ def logdet_cdm(batch: Batch, trim: float | None) -> Penalty:
             weights = _trimmed(split(rows, weights, grouping(weights))[0], weights, trim)
         classes = grouping(weights)
         parts, scaling = split(rows, weights, classes)
-        value, gradient, constant = logdet_ratio(parts, LOGDET_RIDGE)
+        value, gradient, constant = logdet_ratio(parts)
         contrasts = ops.maximum(classes.count - 1, 1)
         undefined = constant | _no_classes(classes, _size(weights))
-        return _Terms(value / contrasts, gradient / contrasts, scaling, undefined)
+        scaling = scaling._replace(slope=scaling.slope / contrasts)
+        return _Terms(value / contrasts, gradient, scaling, undefined)
 
     return _evaluate(formula, batch)
 
@@ -96,7 +94,7 @@ def edm(batch: Batch, groups: int) -> Penalty:
 def _trimmed(parts: Split, weights: Tensor, trim: float) -> Tensor:
     """Zero the weights of rows far from their class's mean, which are often mislabelled."""
     share = weights / nonzero(ops.sum(weights))
-    spread = ops.sum(parts.within * parts.within, axis=1)  # a row's share · its squared distance
+    spread = dot(parts.within, parts.within, axis=1)  # a row's share · its squared distance
     even_spread = share * ops.sum(spread)
     # A row that is alone in its class lies on its mean, and says nothing about usual distances.
     coverage = ops.sum(share * ops.cast(spread > 1e-6 * even_spread, share.dtype))
@@ -129,7 +127,7 @@ def _evaluate(formula: Callable[..., _Terms], batch: Batch) -> Penalty:
         skip = (terms.undefined | terms.unreliable) & finite
         return value, slope, terms.gradient, skip
 
-    with without_autocast(rows):
+    with full_precision(rows):
         value, slope, gradient, skip = (
             run(weights)
             if batch.labels is None

@@ -31,8 +31,9 @@ def nonzero(divisor: Tensor) -> Tensor:
     return divisor + ops.cast(divisor == 0, divisor.dtype)
 
 
-def identity_like(matrix: Tensor) -> Tensor:
-    return ops.eye(ops.shape(matrix)[1], dtype=matrix.dtype)
+def dot(left: Tensor, right: Tensor, axis: int | None = None) -> Tensor:
+    """Σ left·right. Unlike a matrix product, it keeps float32's precision on a GPU."""
+    return ops.sum(left * right, axis=axis)
 
 
 def backward_pass(function: Callable[[Tensor], Result]) -> Callable[..., Result]:

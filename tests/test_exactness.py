@@ -36,6 +36,15 @@ def check(name, x, labels, mode=USUAL_MODE, weights=None):
     assert_close(gradient, reference.gradient(REFERENCES[name], x, labels, weights))
 
 
+def check_large(name, x, labels, mode=USUAL_MODE):
+    """Check the gradient along itself only, as every entry would take the reference too long."""
+    value, gradient = value_and_gradient(FUNCTIONS[name], x, labels, mode)
+    x = x.astype("float64")
+    assert_close(value, REFERENCES[name](x, labels))
+    direction = gradient / np.linalg.norm(gradient)
+    assert_close(np.linalg.norm(gradient), reference.slope(REFERENCES[name], x, direction, labels))
+
+
 def distort(x, labels, kind):
     x = x.astype("float64")
     if kind == "separated":
@@ -78,7 +87,7 @@ def test_sample_weights(name, shape):
 @supervised
 @every_mode
 def test_soft_and_one_hot_labels(name, mode):
-    for size, units, classes in [(26, 8, 12), (10, 8, 12), (8, 8, 12)]:
+    for size, units, classes in [(26, 8, 12), (10, 8, 40), (8, 8, 40)]:
         x, ids = sample(size, units)
         one_hot = np.eye(classes, dtype="float32")[ids]
         mixed = 0.7 * one_hot + 0.3 * one_hot[::-1]
@@ -89,9 +98,10 @@ def test_soft_and_one_hot_labels(name, mode):
 
 
 @supervised
-def test_weighted_soft_labels_with_an_outlier(name):
+@pytest.mark.parametrize("classes", [3, 40])
+def test_weighted_soft_labels_with_an_outlier(name, classes):
     x, ids = sample(10, 24)
-    labels = (0.8 * np.eye(3)[ids] + 0.2 / 3).astype("float32")
+    labels = (0.8 * np.eye(classes)[ids] + 0.2 / classes).astype("float32")
     check(name, distort(x, ids, "outlier 1e3"), labels, weights=np.arange(10.0))
 
 
@@ -121,12 +131,26 @@ def test_cdm_at_full_size(shape, mode):
 @pytest.mark.parametrize("kind", [*DISTORTIONS, "scale 1"])
 def test_others_at_full_size(name, shape, kind):
     x, labels = sample(*shape)
-    x = distort(x, labels, kind)
-    value, gradient = value_and_gradient(FUNCTIONS[name], x, labels)
-    x = x.astype("float64")
-    assert_close(value, REFERENCES[name](x, labels))
-    direction = gradient / np.linalg.norm(gradient)
-    assert_close(np.linalg.norm(gradient), reference.slope(REFERENCES[name], x, direction, labels))
+    check_large(name, distort(x, labels, kind), labels)
+
+
+@only_on("tensorflow")
+@pytest.mark.parametrize("shape", [(128, 171, 50), (200, 171, 10)])  # whole, and in halves
+def test_logdet_by_polynomials(shape):
+    x, labels = sample(*shape)
+    for kind in ["scale 1", "separated", "outlier 1e3"]:
+        rows = distort(x, labels, kind)
+        check_large("logdet", rows, labels, "xla")
+        by_polynomials, by_cholesky = (
+            value_and_gradient(FUNCTIONS["logdet"], rows, labels, mode)[1]
+            for mode in ("xla", "eager")
+        )
+        assert_close(by_polynomials, by_cholesky)
+
+
+def test_scattered_ids_in_a_batch_large_enough_to_sort():
+    x, labels = sample(300, 8, 7)
+    check_large("cdm", x, 1000 * labels)
 
 
 @pytest.mark.parametrize("trim", [None, 1.5])
@@ -150,10 +174,11 @@ def test_trimming_spares_a_small_class_that_is_merely_wide():
 
 @supervised
 @pytest.mark.parametrize("shape", [(24, 8), (10, 24)])
-def test_soft_labels_that_are_nearly_hard(name, shape):
+@pytest.mark.parametrize("classes", [3, 100])
+def test_soft_labels_that_are_nearly_hard(name, shape, classes):
     x, ids = sample(*shape)
     x += 30 * np.random.default_rng(1).normal(size=(3, shape[1])).astype("float32")[ids]
-    check(name, x, (0.995 * np.eye(3)[ids] + 0.005 / 3).astype("float32"))
+    check(name, x, (0.995 * np.eye(classes)[ids] + 0.005 / classes).astype("float32"))
 
 
 @only_on("torch")
