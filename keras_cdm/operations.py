@@ -27,7 +27,7 @@ def _torch_operations() -> dict[str, Any]:
     def segment_max(data: Any, index: Any, count: int) -> Any:
         return data.new_zeros(count).scatter_reduce_(0, index.long(), data, "amax")  # of data ≥ 0
 
-    same = "abs all any argmax argsort clip concatenate full_like isfinite log nan_to_num "
+    same = "all any argmax argsort clip concatenate full_like isfinite log nan_to_num "
     same += "ones_like reshape sqrt stack sum where zeros_like"
     return {name: getattr(torch, name) for name in same.split()} | {
         "cast": cast,
