@@ -3,6 +3,7 @@
 from keras_cdm import plots
 from keras_cdm.attachment import attach, detach, with_labels
 from keras_cdm.callbacks import CovarianceMonitor, FactorScheduler
+from keras_cdm.comparison import Comparison, compare
 from keras_cdm.layers import (
     CDMRegularization,
     DeCovRegularization,
@@ -11,10 +12,11 @@ from keras_cdm.layers import (
 )
 from keras_cdm.penalties import cdm_penalty, decov_penalty, edm_penalty, logdet_cdm_penalty
 
-__version__ = "0.1.1"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "CDMRegularization",
+    "Comparison",
     "CovarianceMonitor",
     "DeCovRegularization",
     "EDMRegularization",
@@ -22,6 +24,7 @@ __all__ = [
     "LogDetCDMRegularization",
     "attach",
     "cdm_penalty",
+    "compare",
     "decov_penalty",
     "detach",
     "edm_penalty",

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 
 from keras_cdm import checks
-from keras_cdm.attachment import AttachedModel
-from keras_cdm.diagnostics import covariance_statistics, pooled_probe
+from keras_cdm.backend import Tensor
+from keras_cdm.diagnostics import Probe, covariance_statistics
 from keras_cdm.layers import Regularization
-from keras_cdm.tensors import Tensor
+from keras_cdm.trainer import AttachedModel
 
 
 class FactorScheduler(keras.callbacks.Callback):
@@ -36,7 +36,7 @@ class FactorScheduler(keras.callbacks.Callback):
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         wanted = keras.tree.flatten(self.layers or [])
         given = [layer for layer in wanted if isinstance(layer, Regularization)]
-        available = list(dict.fromkeys([*_regularizers(self.model), *given]))
+        available = list(dict.fromkeys([*regularizers_of(self.model), *given]))
         wanted = wanted or available
         names = {getattr(layer, "name", layer) for layer in wanted}
         self._steered = [layer for layer in available if layer.name in names]
@@ -56,14 +56,14 @@ class FactorScheduler(keras.callbacks.Callback):
             logs.update({f"{layer.name}_factor": layer.factor for layer in self._steered})
 
 
-def _regularizers(model: keras.Model) -> Iterator[Regularization]:
+def regularizers_of(model: keras.Model) -> Iterator[Regularization]:
     if isinstance(model, AttachedModel):
         yield from model.regularizers.values()
     for layer in model.layers:
         if isinstance(layer, Regularization):
             yield layer
         elif isinstance(layer, keras.Model):
-            yield from _regularizers(layer)
+            yield from regularizers_of(layer)
 
 
 class CovarianceMonitor(keras.callbacks.Callback):
@@ -109,7 +109,9 @@ class CovarianceMonitor(keras.callbacks.Callback):
         self._steps = 0
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
-        self._probe = pooled_probe(self.model, self.layer, self.data_format)
+        self._probe = Probe(self.model, self.layer, self.data_format)
+        preprocessor = getattr(self.model, "preprocessor", None)  # keras-hub runs it in `predict`
+        self._inputs = self.x if preprocessor is None else preprocessor(self.x)
         self._measure(None)
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
@@ -128,7 +130,7 @@ class CovarianceMonitor(keras.callbacks.Callback):
 
     def _measure(self, logs: dict[str, Any] | None) -> None:
         _ = self.model  # on JAX, reading this brings the layers' weights up to date
-        _, self.activations, weights = self._probe.predict(self.x, self.batch_size, verbose=0)
+        self.activations, weights = self._probe.predict(self._inputs, self.batch_size, verbose=0)
         values = covariance_statistics(self.activations, self.y, weights)
         if self.history["step"][-1:] != [self._steps]:
             for key, value in {"step": self._steps, **values}.items():

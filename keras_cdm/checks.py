@@ -1,13 +1,17 @@
 """Early errors for bad arguments and shapes. Run-time asserts would vanish under XLA."""
 
+import gc
 import math
 from numbers import Integral, Real
-from types import FrameType
 from typing import Any
 
 import keras
 
-from keras_cdm.tensors import Tensor, dtype_of
+from keras_cdm.backend import Tensor
+
+
+def dtype_of(tensor: Tensor) -> str:
+    return keras.backend.standardize_dtype(tensor.dtype)
 
 
 def number(name: str, value: Any, minimum: float = -math.inf) -> float:
@@ -34,17 +38,6 @@ def integer(name: str, value: Any, minimum: int) -> int:
     return int(value)
 
 
-def groups(value: Any, units: int | None = None) -> int:
-    value = integer("groups", value, minimum=2)
-    if units is not None and units % value:
-        divisors = [count for count in range(2, units + 1) if units % count == 0]
-        raise ValueError(
-            f"`groups` must divide the number of units or channels, {units}. "
-            f"Received: groups={value}. Choose one of {divisors}."
-        )
-    return value
-
-
 def data_format(value: str | None) -> str:
     if value not in (None, "channels_last", "channels_first"):
         raise ValueError(
@@ -60,13 +53,18 @@ def required_labels(labels: Any) -> Any:
     return labels
 
 
-def not_a_keras_regularizer(layer: keras.Layer, inputs: Any, frame: FrameType | None) -> None:
+def not_a_keras_regularizer(layer: keras.Layer, inputs: Any) -> None:
     """Keras takes any callable as a regularizer, and would add our output to the loss.
 
-    Only the caller of `frame`, the layer's `__call__`, can tell that this is happening.
+    The call looks like any other, so before the first one on real data, see who holds the layer.
     """
-    caller = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
-    if isinstance(inputs, keras.Variable) or getattr(caller, "activity_regularizer", None) is layer:
+    suspect = not layer.built and keras.ops.is_tensor(inputs)
+    holders = gc.get_referrers(layer) if suspect else []
+    holders = [vars(holder) if isinstance(holder, keras.Layer) else holder for holder in holders]
+    if isinstance(inputs, keras.Variable) or any(
+        isinstance(holder, dict) and holder.get("activity_regularizer") is layer
+        for holder in holders
+    ):
         raise TypeError(
             f"{type(layer).__name__} is a layer. Received it as an `activity_regularizer` or a "
             "weight's regularizer. Call it on the activations, or use `keras_cdm.attach`."

@@ -1,149 +1,116 @@
-"""The penalties' formulas, on one pooled batch."""
+"""Each penalty's value and gradient on one batch. docs/method.md derives the gradients."""
 
-import math
-from collections.abc import Callable
 from typing import NamedTuple
 
-from keras_cdm import kernels
-from keras_cdm.centring import Scaling, Split, anchor_row, centre, split
-from keras_cdm.classes import Classes, Grouping, with_classes
-from keras_cdm.logdet import logdet_ratio
-from keras_cdm.operations import full_precision, ops
-from keras_cdm.tensors import Tensor, dot, nonzero, with_gradient
+import numpy as np
+from keras import ops
 
-
-class Batch(NamedTuple):
-    rows: Tensor  # (N, D)
-    weights: Tensor  # (N,)
-    labels: Tensor | None
-
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
-        labels = None if self.labels is None else function(self.labels)
-        return Batch(function(self.rows), function(self.weights), labels)
+from keras_cdm import backend, covariance
+from keras_cdm.backend import Tensor
+from keras_cdm.batches import Batch, Offsets, root_shares
+from keras_cdm.classes import Census, Classes, Memberships, census, class_mean, nonzero, read
+from keras_cdm.covariance import UNDERFLOW
 
 
 class Penalty(NamedTuple):
     value: Tensor  # differentiable; 0 where the formula is undefined
     skip: Tensor  # whether training should leave this batch unpenalised
-
-
-class _Terms(NamedTuple):
-    value: Tensor
-    gradient: Tensor  # by the centred batch X
-    scaling: Scaling
-    undefined: Tensor
-    unreliable: Tensor | bool = False
+    unpaired: Tensor | None = None  # N if no two rows share a class, else 0
 
 
 def cdm(batch: Batch) -> Penalty:
     """Equations 9 and 23: ln S(C_mix) − ln S(C_class)."""
+    classes, weights = read(batch.labels, batch.weights)
+    offsets, count = Offsets.of(batch.rows, weights), census(classes, weights)
+    energies, pulls = energies_and_pulls(offsets.centred(classes, weights), classes)
+    mix, within = energies[0] + UNDERFLOW, energies[1] + UNDERFLOW
+    value = ops.log(mix / within)
+    gradient = 2 * (pulls[0] / mix - pulls[1] / within)
 
-    def formula(rows: Tensor, grouping: Grouping, weights: Tensor) -> _Terms:
-        classes, size = grouping(weights), _size(weights)
-        parts, scaling = split(rows, weights, classes)
-        mix_energy, class_energy, gradient = kernels.log_energy_ratio(parts)
-        value = ops.log(mix_energy / class_energy)
-        vanishes = ops.minimum(mix_energy, class_energy) <= kernels.UNDERFLOW
-        # When nearly every row is alone in its class, C_class rests on a few pairs. A value this
-        # large then says that they are near duplicates, and the gradient is 1 / their distance.
-        duplicates = (2 * size <= 3 * classes.count) & (value > 10)
-        return _Terms(value, gradient, scaling, vanishes | _no_classes(classes, size), duplicates)
-
-    return _evaluate(formula, batch)
+    # Past a ratio of e⁵⁰, all that is left of C_class is the rounding of the class means.
+    undefined = count.unmeasurable | (ops.amin(energies) <= UNDERFLOW) | (value > 50)
+    # When nearly every row is alone in its class, C_class rests on a few pairs. A value this
+    # large then says that they are near duplicates, and the gradient is 1 / their distance.
+    duplicates = (count.rows < 1.501 * count.classes) & (value > 10)
+    penalty = _penalty(batch, offsets, weights, value, gradient, undefined)
+    return Penalty(penalty.value, penalty.skip | duplicates, count.unpaired)
 
 
 def logdet_cdm(batch: Batch, trim: float | None) -> Penalty:
-    """(ln det(I + a·C_class) − ln det(I + a·C_mix)) / (K − 1), for K classes present."""
-
-    def formula(rows: Tensor, grouping: Grouping, weights: Tensor) -> _Terms:
-        if trim is not None:
-            weights = _trimmed(split(rows, weights, grouping(weights))[0], weights, trim)
-        classes = grouping(weights)
-        parts, scaling = split(rows, weights, classes)
-        value, gradient, constant = logdet_ratio(parts)
-        contrasts = ops.maximum(classes.count - 1, 1)
-        undefined = constant | _no_classes(classes, _size(weights))
-        scaling = scaling._replace(slope=scaling.slope / contrasts)
-        return _Terms(value / contrasts, gradient, scaling, undefined)
-
-    return _evaluate(formula, batch)
+    """strength · (ln det(I + a·C_class) − ln det(I + a·C_mix)), with a = GAIN / tr C_mix."""
+    classes, weights = read(batch.labels, batch.weights)
+    offsets, count = Offsets.of(batch.rows, weights), census(classes, weights)
+    if trim is not None:
+        weights = _trimmed(offsets, classes, weights, count, trim)
+    ratio, slope, trace = covariance.logdet_ratio(offsets, classes, weights)
+    strength = _strength(count, units=batch.rows.shape[1])
+    value, gradient = strength * ratio, strength * slope
+    undefined = count.unmeasurable | (trace <= UNDERFLOW)
+    penalty = _penalty(batch, offsets, weights, value, gradient, undefined)
+    return Penalty(penalty.value, penalty.skip, count.unpaired)
 
 
-def decov(batch: Batch) -> Penalty:
-    """S(C_mix), equation 10."""
-
-    def formula(rows: Tensor, weights: Tensor) -> _Terms:
-        total, scaling = centre(rows, weights)
-        energy, pull = kernels.energy_and_pull(total)
-        square = scaling.scale * scaling.scale
-        value, gradient = energy / 2 * square * square, pull * (2 * square) * square
-        return _Terms(value, gradient, scaling, (_size(weights) < 2) | (rows.shape[1] < 2))
-
-    return _evaluate(formula, batch)
-
-
-def edm(batch: Batch, groups: int) -> Penalty:
-    """DeCov on the means of equal, contiguous groups of units."""
-    batch = _nonempty(batch)
-    # Averaging first would round away the spread of units with a large offset.
-    offsets = batch.rows - ops.stop_gradient(anchor_row(batch.rows, batch.weights))
-    grouped = ops.reshape(offsets, (-1, groups, batch.rows.shape[1] // groups))
-    return decov(batch._replace(rows=ops.mean(grouped, axis=2)))
+def decov(batch: Batch, groups: int | None = None) -> Penalty:
+    """S(C_mix), equation 10. With `groups` it is EDM: the same on means of groups of units."""
+    offsets = Offsets.of(batch.rows, batch.weights)
+    rows = root_shares(batch.weights) * offsets.total(batch.weights)
+    if groups is not None:
+        means = backend.constant(_group_means(rows.shape[1], groups), rows)
+        rows = backend.product(rows, means)
+    energies, pulls = covariance.energy(rows[None], rows[None])
+    pull = pulls[0] if groups is None else backend.product(pulls[0], ops.transpose(means))
+    square = offsets.unit * offsets.unit
+    value, gradient = energies[0] * square * square, 2 * pull * square * square
+    undefined = (ops.sum(ops.sign(batch.weights)) < 2) | (rows.shape[1] < 2)
+    return _penalty(batch, offsets, batch.weights, value, gradient, undefined)
 
 
-def _trimmed(parts: Split, weights: Tensor, trim: float) -> Tensor:
+def energies_and_pulls(rows: Tensor, classes: Classes) -> tuple[Tensor, Tensor]:
+    """Of C_mix and C_class. For hard labels XᵀW is WᵀW, in which distant classes cost no digits."""
+    left = rows
+    if isinstance(classes, Memberships):
+        left = ops.where(ops.all((classes.shares == 0) | (classes.shares == 1)), rows, rows[:1])
+    return covariance.energy(left, rows)
+
+
+def at_least(value: Tensor, bound: float) -> Tensor:
+    """Unlike `ops.maximum`, it keeps NaN on every device, and sends torch's GPU no scalar."""
+    return ops.where(value < bound, ops.zeros_like(value) + bound, value)
+
+
+def _strength(count: Census, units: int) -> Tensor:
+    """1 / K but at most 1 / 14, and less where a class is rare or has under four units."""
+    balance = count.entropy / ops.log(at_least(count.classes, 2))
+    room = units / at_least(4 * count.classes, units)
+    return balance * balance * room / at_least(count.classes, 14)
+
+
+def _trimmed(
+    offsets: Offsets, classes: Classes, weights: Tensor, count: Census, trim: float
+) -> Tensor:
     """Zero the weights of rows far from their class's mean, which are often mislabelled."""
-    share = weights / nonzero(ops.sum(weights))
-    spread = dot(parts.within, parts.within, axis=1)  # a row's share · its squared distance
-    even_spread = share * ops.sum(spread)
+    within = offsets.within(classes, weights)
+    distances = ops.sum(within * within, axis=1)
     # A row that is alone in its class lies on its mean, and says nothing about usual distances.
-    coverage = ops.sum(share * ops.cast(spread > 1e-6 * even_spread, share.dtype))
+    in_batch = ops.sum(weights * distances) / nonzero(count.paired)
     # A row must stand out in its own class too, or a class that is merely wide would vanish.
-    root = ops.sqrt(share)
-    class_spread = parts.classes.spread(parts.classes.collect((spread / nonzero(root))[:, None]))
-    far = (spread * coverage > trim * even_spread) & (spread > trim * root * class_spread[:, 0])
-    return weights * ops.cast(~far, share.dtype)
+    in_class = class_mean(classes, distances[:, None], weights)[:, 0]
+    far = (distances > trim * in_batch) & (distances > trim * in_class)
+    return weights * ops.cast(~far, weights.dtype)
 
 
-def _size(weights: Tensor) -> Tensor:
-    return ops.sum(ops.cast(weights != 0, weights.dtype))
+def _group_means(units: int, groups: int) -> np.ndarray:
+    """The (units, groups) matrix that averages contiguous groups, as equal as they can be."""
+    groups = min(groups, units)
+    members = np.eye(groups)[np.arange(units) * groups // units]
+    return members / members.sum(axis=0)
 
 
-def _no_classes(classes: Classes, size: Tensor) -> Tensor:
-    """One class only, or no two rows that share one. Soft counts carry rounding."""
-    return (classes.count < 1 + 1e-4) | (classes.count >= size)
-
-
-def _evaluate(formula: Callable[..., _Terms], batch: Batch) -> Penalty:
-    """Run a formula outside autodiff, then hand its closed-form gradient to autodiff."""
-    batch = _nonempty(batch)
-    rows, weights = ops.stop_gradient(batch.rows), ops.stop_gradient(batch.weights)
-
-    def run(*arguments: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        terms = formula(rows, *arguments)
-        zero, finite = ops.zeros_like(terms.value), terms.scaling.finite
-        value = ops.where(finite, ops.where(terms.undefined, zero, terms.value), zero + math.nan)
-        slope = ops.where(terms.undefined, zero, terms.scaling.slope)
-        skip = (terms.undefined | terms.unreliable) & finite
-        return value, slope, terms.gradient, skip
-
-    with full_precision(rows):
-        value, slope, gradient, skip = (
-            run(weights)
-            if batch.labels is None
-            else with_classes(ops.stop_gradient(batch.labels), weights, run)
-        )
-    return Penalty(with_gradient(batch.rows, value, slope, gradient), skip)
-
-
-def _nonempty(batch: Batch) -> Batch:
-    """Give an empty batch one row of weight 0. XLA cannot even compile an anchor without rows."""
-    size = ops.shape(batch.rows)[0]
-    if not ops.is_tensor(size) and size != 0:
-        return batch
-    missing = 1 - ops.minimum(size, 1) if ops.is_tensor(size) else 1
-
-    def padded(tensor: Tensor) -> Tensor:
-        return ops.concatenate([tensor, ops.zeros((missing, *tensor.shape[1:]), tensor.dtype)])
-
-    return batch.map(padded)
+def _penalty(
+    batch: Batch, offsets: Offsets, weights: Tensor, value: Tensor, by_x: Tensor, undefined: Tensor
+) -> Penalty:
+    """Hand the gradient by X on to autodiff. A NaN is passed on, never skipped."""
+    undefined, zero = undefined & ~ops.isnan(value), ops.zeros_like(value)
+    gradient = ops.where(undefined, zero, by_x * (root_shares(weights) / offsets.unit))
+    value = backend.with_gradient(ops.where(undefined, zero, value), batch.rows, gradient)
+    return Penalty(value, undefined)

@@ -1,19 +1,17 @@
-"""Finds, exposes and removes layers in Functional and Sequential models, nested ones included.
+"""Finds and removes layers in models, nested ones included.
 
 Every model built here shares its layers, and so its weights, with the one that it came from.
 """
 
 import difflib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 from keras.layers import Layer
 
-from keras_cdm.tensors import Tensor
 
-
-def overrides(model: keras.Model, method: str) -> bool:
+def overrides(model: Any, method: str) -> bool:
     return getattr(model, method).__module__.partition(".")[0] != "keras"
 
 
@@ -27,21 +25,6 @@ def has_graph(layer: Any) -> bool:
     )
 
 
-def require_graph(model: Any) -> None:
-    if isinstance(model, keras.Sequential) and not hasattr(model, "inputs"):
-        raise ValueError(
-            f"Expected a built model. Received: the Sequential model '{model.name}', whose input "
-            "shape is unknown. Start it with `keras.Input(shape)`."
-        )
-    if not has_graph(model):
-        names = [layer.name for layer in getattr(model, "layers", [])]
-        raise ValueError(
-            f"Expected a Functional or Sequential model. Received: a {type(model).__name__} with "
-            f"the layers {names}. A subclassed model has no graph to edit: rebuild it with "
-            "`keras.Model(inputs, outputs)`, or call the regularizer inside its `call`."
-        )
-
-
 def endpoints(model: keras.Model) -> tuple[Any, Any]:
     """The model's symbolic inputs and outputs, in the structures that it takes and returns."""
     if isinstance(model, keras.Sequential):
@@ -49,18 +32,33 @@ def endpoints(model: keras.Model) -> tuple[Any, Any]:
     return model.input, model.output
 
 
+def keys(structure: Any) -> list[str]:
+    """A name for each leaf."""
+    return ["/".join(map(str, path)) for path, _ in keras.tree.flatten_with_path(structure)]
+
+
+def input_names(model: keras.Model) -> list[str]:
+    inputs = endpoints(model)[0]
+    return keys(inputs) if isinstance(inputs, dict) else [tensor.name for tensor in model.inputs]
+
+
+def output_names(model: keras.Model) -> list[str]:
+    inputs, outputs = endpoints(model)
+    if isinstance(outputs, dict):
+        return keys(outputs)
+    return list(getattr(model, "output_names", None) or keras.Model(inputs, outputs).output_names)
+
+
 def walk(model: keras.Model, prefix: str = "/") -> Iterator[tuple[str, Layer]]:
-    """Yield each layer of the graph with its path, such as `/backbone/conv1`."""
+    """Yield each layer with its path, such as `/backbone/conv1`."""
     for layer in model.layers:
         yield prefix + layer.name, layer
-        if has_graph(layer):
+        if isinstance(layer, keras.Model):
             yield from walk(layer, f"{prefix}{layer.name}/")
 
 
 def find_layer(model: keras.Model, name: str) -> Layer:
     """Look a layer up by its path, or by any ending of the path that is unique."""
-    if not isinstance(name, str):
-        raise TypeError(f"Expected a layer's name, such as `layer.name`. Received: {name!r}")
     layers = {
         path: layer for path, layer in walk(model) if not isinstance(layer, keras.layers.InputLayer)
     }
@@ -75,23 +73,9 @@ def find_layer(model: keras.Model, name: str) -> Layer:
         return max(difflib.SequenceMatcher(None, name, text).ratio() for text in candidates)
 
     raise ValueError(
-        f"Model '{model.name}' has no layer named {name!r} in its graph. "
+        f"Model '{model.name}' has no layer named {name!r}. "
         f"The nearest names are {sorted(layers, key=likeness, reverse=True)[:5]}."
     )
-
-
-def data_format(model: keras.Model, site: Layer) -> str | None:
-    """The layout of the site's output, from the last layer of that rank that declares one."""
-
-    def rank(layer: Layer) -> int:
-        return len(keras.tree.flatten(getattr(layer, "outputs", None) or layer.output)[0].shape)
-
-    layers = [layer for _, layer in walk(model)]
-    inside = [layer for _, layer in walk(site)] if has_graph(site) else []
-    for layer in reversed(layers[: layers.index(site) + 1] + inside):
-        if hasattr(layer, "data_format") and rank(layer) == rank(site):
-            return layer.data_format
-    return None
 
 
 def replay(model: keras.Model, call: Callable[..., Any]) -> tuple[Any, Any]:
@@ -104,40 +88,6 @@ def replay(model: keras.Model, call: Callable[..., Any]) -> tuple[Any, Any]:
         call_function=call,
     )
     return clone.input, clone.output
-
-
-def tap(model: keras.Model, layers: Sequence[Layer]) -> tuple[keras.Model, list[Layer]]:
-    """Build a model that returns `[outputs, *activations]`, and list each activation's layer.
-
-    A layer that the graph calls twice gives two activations.
-    """
-    sources: list[Layer] = []
-    activations: list[Tensor] = []
-    probes: dict[int, tuple[keras.Model, list[Layer]]] = {}
-
-    def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if has_graph(layer) and any(inner in layers for _, inner in walk(layer)):
-            if id(layer) not in probes:
-                probes[id(layer)] = tap(layer, layers)
-            probe, inner_sources = probes[id(layer)]
-            outputs, *inner_activations = probe(*args, **kwargs)
-            sources.extend(inner_sources)
-            activations.extend(inner_activations)
-        else:
-            outputs = layer(*args, **kwargs)
-        if layer in layers:
-            if len(keras.tree.flatten(outputs)) != 1:
-                raise ValueError(
-                    f"Expected layer '{layer.name}' to have one output. Received: {outputs}. "
-                    "Name a layer before or after it."
-                )
-            sources.append(layer)
-            activations.extend(keras.tree.flatten(outputs))
-        return outputs
-
-    inputs, outputs = replay(model, call)
-    # An automatic name could clash with that of a loaded model beside this one.
-    return keras.Model(inputs, [outputs, *activations], name=model.name), sources
 
 
 def without(model: keras.Model, kind: type[Layer]) -> keras.Model:

@@ -1,17 +1,17 @@
 """Layers that add a penalty to the loss and pass their activations through."""
 
-import inspect
+import itertools
+import re
 from typing import Any, ClassVar
 
 import keras
+from keras import ops
 
-from keras_cdm import checks, formulas
-from keras_cdm.formulas import Batch, Penalty
-from keras_cdm.operations import ops
-from keras_cdm.penalties import prepare
+from keras_cdm import backend, checks, formulas
+from keras_cdm.backend import Tensor
+from keras_cdm.batches import Batch, prepare
+from keras_cdm.formulas import Penalty
 from keras_cdm.penalty_log import PenaltyLog
-from keras_cdm.replicas import statistical_batches
-from keras_cdm.tensors import Tensor
 
 serializable = keras.saving.register_keras_serializable(package="keras_cdm")
 
@@ -20,7 +20,6 @@ class Regularization(keras.layers.Layer):
     """What all four layers share. Subclasses supply `penalty`."""
 
     needs_labels: ClassVar[bool] = False
-    floor: float | None = None
 
     def __init__(
         self, factor: float, data_format: str | None, synchronized: bool, **kwargs: Any
@@ -38,12 +37,16 @@ class Regularization(keras.layers.Layer):
                 "They had no class to measure: a batch needs two classes, two different rows of "
                 "one class, and two live units. Check that the labels are classes, not regression "
                 "targets, fractions or ±1 (negative means unlabelled), and that batches are "
-                "shuffled and large enough."
+                "shuffled."
             )
         self.log = PenaltyLog(self.name, advice)
 
     def penalty(self, batch: Batch) -> Penalty:
         raise NotImplementedError
+
+    def transform(self, penalty: Tensor) -> Tensor:
+        """What `factor` multiplies."""
+        return penalty
 
     @property
     def factor(self) -> float:
@@ -77,7 +80,7 @@ class Regularization(keras.layers.Layer):
             super().load_own_variables(store)
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        checks.not_a_keras_regularizer(self, inputs, inspect.currentframe())
+        checks.not_a_keras_regularizer(self, inputs)
         for value in keras.tree.flatten(inputs):
             checks.numeric_labels(value)  # before Keras fails to convert strings
         return super().__call__(inputs, *args, **kwargs)
@@ -103,16 +106,17 @@ class Regularization(keras.layers.Layer):
 
         mask = keras.tree.flatten(inputs_mask if mask is None else mask)[0]
         batch = prepare(activations, labels, sample_weight, mask, self.data_format)
-        parts = statistical_batches(batch, self.synchronized)
-        changed = ops.convert_to_tensor(self.changed_factor)
-        factor = ops.where(changed < 0, self._initial_factor, changed)
-        for part in parts:
-            value, skip = self.penalty(part)
-            floored = value if self.floor is None else _at_least(value, self.floor)
-            value, floored = (ops.where(skip, ops.zeros_like(v), v) for v in (value, floored))
-            self.log.record(value, skip, call=len(self.losses))
-            loss = ops.cast(factor, floored.dtype) * floored / len(parts)
-            self.add_loss(ops.cast(loss, keras.config.floatx()))
+        rows, used = backend.watch(batch.rows)
+        batch = batch._replace(rows=rows)
+        self.log.begin(training is not None, used)
+        calls = itertools.count(self.log.calls if self.losses else 0)  # earlier ones in this step
+        self.add_loss(
+            backend.loss_across_replicas(
+                lambda part: self._loss(part, next(calls)),
+                batch,
+                self.synchronized,
+            )
+        )
         return activations
 
     def compute_output_spec(
@@ -136,6 +140,25 @@ class Regularization(keras.layers.Layer):
             "synchronized": self.synchronized,
         }
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Regularization":
+        # Names label the logs. Use up the automatic ones as far as this one, so that a layer made
+        # later does not get it too.
+        if automatic := re.fullmatch(r"[a-z_]+_regularization(_\d{1,4})?", config.get("name", "")):
+            namesake = type(cls.__name__, (keras.Layer,), {})
+            while _number(namesake().name) < _number(automatic[0]):
+                pass
+        return super().from_config(config)
+
+    def _loss(self, batch: Batch, call: int) -> Tensor:
+        value, skip, unpaired = self.penalty(batch)
+        zero = ops.zeros_like(value)
+        self.log.record(ops.where(skip, zero, value), skip, unpaired, call)
+        changed = ops.convert_to_tensor(self.changed_factor)
+        factor = ops.relu(changed) + ops.cast(changed < 0, "float32") * self._initial_factor
+        loss = ops.cast(factor, value.dtype) * ops.where(skip, zero, self.transform(value))
+        return ops.cast(loss, keras.config.floatx())
+
     def _unpack(self, inputs: Any) -> tuple[Tensor, Tensor | None]:
         pair = isinstance(inputs, list | tuple) and len(inputs) == 2
         if self.needs_labels and pair and not any(map(keras.tree.is_nested, inputs)):
@@ -153,8 +176,9 @@ class Regularization(keras.layers.Layer):
         )
 
 
-def _at_least(value: Tensor, floor: float) -> Tensor:
-    return ops.where(value < floor, ops.full_like(value, floor), value)  # keeps NaN
+def _number(automatic_name: str) -> int:
+    ending = automatic_name.rpartition("_")[2]
+    return int(ending) if ending.isdigit() else 0
 
 
 @serializable
@@ -200,6 +224,9 @@ class CDMRegularization(Regularization):
     def penalty(self, batch: Batch) -> Penalty:
         return formulas.cdm(batch)
 
+    def transform(self, penalty: Tensor) -> Tensor:
+        return penalty if self.floor is None else formulas.at_least(penalty, self.floor)
+
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "floor": self.floor}
 
@@ -241,57 +268,63 @@ class LogDetCDMRegularization(Regularization):
 class DeCovRegularization(Regularization):
     """Adds `factor * decov_penalty` to the loss (Cogswell et al., arXiv:1511.06068).
 
-    It takes the activations alone. Other arguments are those of `CDMRegularization`.
+    It takes the activations alone. The penalty grows with the square of the layer's width and the
+    fourth power of its scale, so no factor suits all networks. Without one, the layer therefore
+    adds `0.001 * ln(1 + penalty)`. The CDM paper's setting is `DeCovRegularization(0.1)`.
 
-    >>> DeCovRegularization(0.1)(keras.Input((64,))).shape
+    Args:
+        damped: Whether `factor` multiplies ln(1 + penalty). By default, if no factor is given.
+
+    Other arguments are those of `CDMRegularization`.
+
+    >>> DeCovRegularization()(keras.Input((64,))).shape
     (None, 64)
     """
 
+    default_factor: ClassVar[float] = 0.001
+
     def __init__(
         self,
-        factor: float = 0.1,
+        factor: float | None = None,
         *,
+        damped: bool | None = None,
         data_format: str | None = None,
         synchronized: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(factor, data_format, synchronized, **kwargs)
+        chosen = self.default_factor if factor is None else factor
+        super().__init__(chosen, data_format, synchronized, **kwargs)
+        self.damped = factor is None if damped is None else bool(damped)
 
     def penalty(self, batch: Batch) -> Penalty:
         return formulas.decov(batch)
 
+    def transform(self, penalty: Tensor) -> Tensor:
+        return ops.log1p(penalty) if self.damped else penalty
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "damped": self.damped}
+
 
 @serializable
-class EDMRegularization(Regularization):
+class EDMRegularization(DeCovRegularization):
     """Adds `factor * edm_penalty` to the loss: our reading of Gu et al., IJCAI 2018.
 
-    It takes the activations alone, and `groups` must divide their width. Other arguments are
-    those of `CDMRegularization`.
+    It is `DeCovRegularization` on the means of `groups` groups of units, and takes the same other
+    arguments. Without a factor, it adds `0.003 * ln(1 + penalty)`.
 
     >>> EDMRegularization(0.1, groups=8)(keras.Input((64,))).shape
     (None, 64)
     """
 
-    def __init__(
-        self,
-        factor: float = 0.1,
-        groups: int = 10,
-        *,
-        data_format: str | None = None,
-        synchronized: bool = True,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(factor, data_format, synchronized, **kwargs)
-        self.groups = checks.groups(groups)
+    default_factor = 0.003
 
-    def build(self, input_shape: Any) -> None:
-        width = input_shape[1 if self.data_format == "channels_first" else -1]
-        if isinstance(width, int):  # other inputs get a better message when called
-            checks.groups(self.groups, width)
-        super().build(input_shape)
+    def __init__(self, factor: float | None = None, groups: int = 10, **kwargs: Any) -> None:
+        super().__init__(factor, **kwargs)
+        self.groups = checks.integer("groups", groups, minimum=2)
 
     def penalty(self, batch: Batch) -> Penalty:
-        return formulas.edm(batch, checks.groups(self.groups, batch.rows.shape[1]))
+        return formulas.decov(batch, self.groups)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "groups": self.groups}

@@ -1,13 +1,8 @@
 """The penalties as differentiable functions, with no factor and no floor."""
 
-from typing import Any
-
-import numpy as np
-from keras import ops
-
 from keras_cdm import checks, formulas
-from keras_cdm.pooling import pool
-from keras_cdm.tensors import Tensor
+from keras_cdm.backend import Tensor
+from keras_cdm.batches import prepare
 
 
 def cdm_penalty(
@@ -51,10 +46,11 @@ def logdet_cdm_penalty(
     mask: Tensor | None = None,
     data_format: str | None = None,
 ) -> Tensor:
-    """This library's log-determinant form of CDM, between −ln 33 and 0.
+    """This library's log-determinant form of CDM, between −1 and 0.
 
-    It is (ln det(I + a·C_class) − ln det(I + a·C_mix)) / (K − 1), for K classes in the batch and
-    a = 32 / tr(C_mix): minus an estimate of what the activations tell about the class.
+    It is s · (ln det(I + a·C_class) − ln det(I + a·C_mix)), with a = 32 / tr(C_mix): minus an
+    estimate of what the activations tell about the class. For K classes in the batch, the strength
+    s is 1 / max(K, 14), and less if a class is rare or has fewer than four units to itself.
 
     Args:
         trim: Leaves out rows whose squared distance from their class's mean exceeds `trim` times
@@ -64,8 +60,8 @@ def logdet_cdm_penalty(
     Other arguments are those of `cdm_penalty`.
 
     >>> activations = [[3.0, 3.0], [1.0, 1.0], [-1.0, -1.0], [-3.0, -3.0]]
-    >>> round(float(logdet_cdm_penalty(activations, [0, 0, 1, 1])), 3)  # ln 7.4 − ln 33
-    -1.495
+    >>> round(float(logdet_cdm_penalty(activations, [0, 0, 1, 1])), 3)  # ln(7.4 / 33) / 56
+    -0.027
     """
     batch = prepare(activations, checks.required_labels(labels), sample_weight, mask, data_format)
     return formulas.logdet_cdm(batch, checks.trim(trim)).value
@@ -96,7 +92,7 @@ def edm_penalty(
     mask: Tensor | None = None,
     data_format: str | None = None,
 ) -> Tensor:
-    """DeCov on the means of `groups` equal, contiguous groups of units.
+    """DeCov on the means of `groups` contiguous groups of units, as equal as they can be.
 
     This is our reading of EDM (Gu et al., IJCAI 2018), from its abstract. Other arguments are
     those of `cdm_penalty`.
@@ -105,20 +101,4 @@ def edm_penalty(
     4.0
     """
     batch = prepare(activations, None, sample_weight, mask, data_format)
-    return formulas.edm(batch, checks.groups(groups, batch.rows.shape[1])).value
-
-
-def prepare(
-    activations: Any, labels: Any, sample_weight: Any, mask: Any, data_format: str | None
-) -> formulas.Batch:
-    """Convert, check and pool one batch."""
-    if labels is not None and not ops.is_tensor(labels):
-        labels = np.asarray(labels)
-        checks.numeric_labels(labels)
-    activations, labels, sample_weight, mask = (
-        None if value is None else ops.convert_to_tensor(value)
-        for value in (activations, labels, sample_weight, mask)
-    )
-    checks.shapes(activations, labels, sample_weight)
-    rows, weights = pool(activations, sample_weight, mask, checks.data_format(data_format))
-    return formulas.Batch(rows, weights, labels)
+    return formulas.decov(batch, checks.integer("groups", groups, minimum=2)).value

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from keras_cdm.backend import Tensor
 from keras_cdm.callbacks import CovarianceMonitor
 from keras_cdm.diagnostics import correlation_matrices
-from keras_cdm.tensors import Tensor
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,7 +38,7 @@ def curves(
         raise ValueError(f"Expected quantities among {list(_TITLES)}. Received: {quantities!r}")
     if not monitor.history["step"]:
         raise ValueError("The monitor has measured nothing yet. Pass it to `fit` as a callback.")
-    ax = ax or _new_axes()
+    ax = ax or new_axes()
     for key in keys:
         values = np.asarray(monitor.history[key])
         if key.startswith("s_"):
@@ -71,7 +71,7 @@ def correlations(
     total, within_class = correlation_matrices(activations, labels, data_format)
     units = len(total)
     gutter = np.full((units, units // 12 + 1), np.nan)
-    ax = ax or _new_axes()
+    ax = ax or new_axes()
     image = ax.imshow(
         np.hstack([total, gutter, within_class]),
         cmap="RdBu_r",
@@ -88,9 +88,9 @@ def correlations(
     return ax
 
 
-def _new_axes() -> "Axes":
+def new_axes(figsize: tuple[float, float] | None = None) -> "Axes":
     try:
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("keras_cdm.plots needs matplotlib: `pip install matplotlib`.") from error
-    return pyplot.subplots(layout="constrained")[1]
+    return pyplot.subplots(figsize=figsize, layout="constrained")[1]

@@ -8,17 +8,9 @@ os.environ["NO_GCE_CHECK"] = "true"
 import keras  # noqa: E402
 import pytest  # noqa: E402
 
-from keras_cdm import kernels  # noqa: E402
-
 
 @pytest.fixture(autouse=True)
 def fresh_keras():
     keras.utils.set_random_seed(0)
     yield
     keras.backend.clear_session(free_memory=False)
-
-
-@pytest.fixture
-def both_kernels(monkeypatch):
-    """Let the tests' small layers take the wide kernel in traced code too, as large ones do."""
-    monkeypatch.setattr(kernels, "NARROW_LAYER", 0)

@@ -25,6 +25,11 @@ def summed_loss():
 def make(form="attached", **kwargs):
     if form == "hand-built":
         return compiled(classifier(cdm(**kwargs)), summed_loss())
+    if form in ("other losses", "other losses, by hand"):
+        model = classifier(cdm(**kwargs) if "hand" in form else None)
+        for name in ("hidden", "classes"):  # before the site, and after it
+            model.get_layer(name).activity_regularizer = keras.regularizers.L2(0.3)
+        return compiled(model if "hand" in form else keras_cdm.attach(model, cdm()))
     sites = {"hidden": cdm(**kwargs)}
     if form == "all":
         sites = {"hidden": LAYERS["logdet"](name="a"), "classes": LAYERS["decov"](name="b")}
@@ -34,7 +39,7 @@ def make(form="attached", **kwargs):
 def train(scope, form="attached", rows=16, batch_size=8, **kwargs):
     with scope():
         model = make(form, **kwargs)
-        x = [X[:rows], LABELS[:rows]] if form == "hand-built" else X[:rows]
+        x = [X[:rows], LABELS[:rows]] if "hand" in form else X[:rows]
         history = fit(model, x, LABELS[:rows].astype("uint8"), batch_size=batch_size)
     return weights_of(model), history
 
@@ -43,7 +48,8 @@ def compare(scope, **options):
     weights, history = train(scope, **options)
     expected_weights, expected_history = train(contextlib.nullcontext, **options)
     np.testing.assert_allclose(weights, expected_weights, atol=1e-5, err_msg=str(options))
-    for key in set(history) - {"loss"}:
+    # Keras logs a summed loss for each replica.
+    for key in set(history) - ({"loss"} if "other" not in options.get("form", "") else set()):
         np.testing.assert_allclose(history[key], expected_history[key], rtol=1e-4, err_msg=key)
 
 
@@ -61,6 +67,8 @@ def mirrored():
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     scope = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope
     compare(scope, form="all")
+    compare(scope, form="other losses")
+    compare(scope, form="other losses, by hand")
     compare(scope, form="hand-built", rows=21)  # uneven shards
     compare(scope, rows=5, batch_size=4)  # the last batch leaves one replica empty
     compare_unsynchronized(scope)

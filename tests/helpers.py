@@ -134,7 +134,7 @@ def run_python(*args, cwd=ROOT, expect=0, **environment):
     result = subprocess.run(
         [sys.executable, *map(str, args)],
         cwd=cwd,
-        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]), **environment},
         capture_output=True,
         text=True,
         timeout=900,

@@ -25,6 +25,21 @@ def classifier(regularizer=None, label_shape=(), weighted=False):
     return keras.Model(inputs, layers.Dense(3, "softmax", name="classes")(x))
 
 
+@keras.saving.register_keras_serializable("tests")
+class Subclassed(keras.Model):
+    """One Dropout serves twice, and a branch depends on `training`."""
+
+    def __init__(self, rate=0.0, **kwargs):
+        super().__init__(**kwargs)
+        self.hidden = layers.Dense(12, "tanh", name="hidden")
+        self.dropout = layers.Dropout(rate)
+        self.top = layers.Dense(3, "softmax", name="top")
+
+    def call(self, x, training=False):
+        x = self.hidden(self.dropout(x, training=False))
+        return self.top(self.dropout(2 * x) if training else 2 * x)
+
+
 def cdm(**kwargs):
     return LAYERS["cdm"](**{"factor": 0.5, "name": "cdm", **kwargs})
 

@@ -46,15 +46,31 @@ def cdm(rows, labels, weights=None):
     return np.log(total_correlation(mix)) - np.log(total_correlation(within_class))
 
 
+def classmates(labels, weights):
+    """For each row, the weight of its class. A soft row counts for its largest classes."""
+    tops = [set(np.flatnonzero(row == row.max())) for row in memberships(labels)]
+    totals = {
+        k: sum(w for w, top in zip(weights, tops, strict=True) if k in top)
+        for k in set().union(*tops)
+    }
+    return np.array([np.mean([totals[k] for k in top]) for top in tops])
+
+
+def strength(labels, weights, units):
+    share = (weights / weights.sum())[weights > 0]
+    class_share = (classmates(labels, weights) / weights.sum())[weights > 0]
+    classes, entropy = (share / class_share).sum(), -(share * np.log(class_share)).sum()
+    balance = entropy / np.log(max(classes, 2))
+    return balance**2 * min(1, units / (4 * classes)) / max(classes, 14)
+
+
 def trimmed(rows, labels, weights, trim):
     member = memberships(labels)
-    weights = member.sum(axis=1) * (1 if weights is None else weights)
     means = [(weights * m) @ rows / ((weights * m).sum() or 1) for m in member.T]
     distances = np.array(
         [((row - m @ means) ** 2).sum() for row, m in zip(rows, member, strict=True)]
     )
-    spread = distances > 1e-6 * np.average(distances, weights=weights)
-    usual = np.average(distances, weights=weights * spread)
+    usual = weights @ distances / weights[classmates(labels, weights) > weights * (1 + 1e-9)].sum()
     usual_in_class = member @ [
         (weights * m) @ distances / ((weights * m).sum() or 1) for m in member.T
     ]
@@ -62,15 +78,12 @@ def trimmed(rows, labels, weights, trim):
 
 
 def logdet(rows, labels, weights=None, trim=1.5):
-    if trim is not None:
-        weights = trimmed(rows.real, labels, weights, trim)
-    mix, within_class = covariances(rows, labels, weights)
+    weights = memberships(labels).sum(axis=1) * (1 if weights is None else weights)
+    kept = weights if trim is None else trimmed(rows.real, labels, weights, trim)
+    mix, within_class = covariances(rows, labels, kept)
     gain = 32 / np.trace(mix)
     ratio = np.linalg.solve(np.eye(len(mix)) + gain * mix, np.eye(len(mix)) + gain * within_class)
-    member = memberships(labels)
-    weighted = member * (1 if weights is None else weights[:, None])
-    classes = sum(m @ w / w.sum() for m, w in zip(member.T, weighted.T, strict=True) if w.sum())
-    return np.log(np.linalg.det(ratio)) / max(classes - 1, 1)
+    return strength(labels, weights, rows.shape[1]) * np.log(np.linalg.det(ratio))
 
 
 def decov(rows, labels=None, weights=None):
@@ -78,7 +91,8 @@ def decov(rows, labels=None, weights=None):
 
 
 def edm(rows, labels=None, weights=None, groups=4):
-    means = [group.mean(axis=1) for group in np.split(rows, groups, axis=1)]
+    group = np.array([unit * groups // rows.shape[1] for unit in range(rows.shape[1])])
+    means = [rows[:, group == number].mean(axis=1) for number in np.unique(group)]
     return decov(np.stack(means, axis=1), None, weights)
 
 

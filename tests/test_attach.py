@@ -271,26 +271,21 @@ def test_mixed_precision():
 
 
 def test_errors():
-    class Subclassed(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.hidden = layers.Dense(3, name="hidden")
-
-    class OwnLoss(keras.Model):
-        def compute_loss(self, *args, **kwargs):
-            return 0
+    class OwnStep(keras.Model):
+        def train_step(self, data):
+            return {}
 
     model = classifier()
     tagger = keras.Sequential([keras.Input((5, 6)), layers.Dense(3, name="tags")])
     for arguments, message in [
         ((model, {"hiden": cdm()}), r"nearest names are \['/hidden'"),
-        ((Subclassed(), {"hidden": cdm()}), r"Functional or Sequential.*\['hidden'\]"),
-        ((OwnLoss(model.input, model.output), {"hidden": cdm()}), "overrides.*compute_loss"),
-        ((keras.Sequential([layers.Dense(3)]), {"dense": cdm()}), "keras.Input"),
-        ((model, {}), "Expected a dict"),
-        ((model, {"hidden": keras_cdm.CDMRegularization}), "Expected a dict"),
+        ((OwnStep(model.input, model.output),), "overrides.*train_step.*labels=y"),
+        (("model.keras",), "Expected a Keras model"),
+        ((model, {}), "or a dict"),
+        ((model, {"hidden": keras_cdm.CDMRegularization}), "or a dict"),
         ((model, {"hidden": cdm(), "classes": cdm()}), "distinct names"),
-        ((model, {"hidden": keras_cdm.EDMRegularization(groups=5)}), "must divide"),
+        ((classifier(cdm()), cdm()), "distinct names"),
+        ((model, {"hidden": cdm(), "/hidden": cdm(name="other")}), "one entry per layer"),
         ((attached(), {"classes": cdm()}), "already attached"),
         ((tagger, {"tags": cdm()}), "one class per sample"),
     ]:

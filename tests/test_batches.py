@@ -26,8 +26,6 @@ from tests.helpers import (
     value_and_gradient,
 )
 
-pytestmark = pytest.mark.usefixtures("both_kernels")
-
 CDM = FUNCTIONS["cdm"]
 LABEL_FORMS = {
     **{dtype: Y.astype(dtype) for dtype in ["int64", "uint8", "bool", "float16", "float64"]},
@@ -118,7 +116,7 @@ def test_no_float32_copy_of_a_half_map_is_kept(name):
 @every_mode
 @supervised
 def test_unlabelled_and_weightless_rows_have_no_influence(name, mode):
-    x = np.concatenate([[[3e38, -3e38]], A, [[-3e38, 7]]]).astype("float32")
+    x = np.concatenate([[[3e38, np.nan]], A, [[-np.inf, 7]]]).astype("float32")
     expected = REFERENCES[name](A.astype("float64"), Y)
     ids = np.array([-1, *Y, -5])
     weights = np.array([0, 2, 2, 2, 2, 0], "float32")
@@ -209,6 +207,24 @@ def test_a_nearly_identical_pair_causes_no_gradient_spike(name):
     for closeness in 0.5 ** np.arange(1, 22):
         x[1] = x[0] + closeness * difference
         assert np.linalg.norm(value_and_gradient(loss, x, labels)[1]) < 10 * ordinary
+
+
+@supervised
+@pytest.mark.parametrize("classes", [8, 100])
+def test_smoothing_gives_no_row_a_classmate(name, classes):
+    x, _ = sample(8, 24)
+    loss = added_loss(LAYERS[name](1.0))
+    for ids, skipped in [(np.arange(8), True), (np.zeros(8, int), True), (np.arange(8) % 7, False)]:
+        labels = (0.9 * np.eye(classes)[ids] + 0.1 / classes).astype("float32")
+        value, gradient = value_and_gradient(loss, x, labels)
+        assert (value == 0 and not gradient.any()) == skipped
+
+
+@every_mode
+def test_classes_of_identical_rows_are_not_a_gradient_spike(mode):
+    x, labels = sample(21, 8)
+    value, gradient = value_and_gradient(CDM, x[labels], labels, mode)
+    assert value == 0 and not gradient.any()
 
 
 def test_well_separated_classes_are_not_mistaken_for_such_a_pair():

@@ -5,10 +5,13 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import keras
 import numpy as np
+import pytest
 
 from tests import distributed
 from tests.helpers import only_on, run_python
+from tests.models import LABELS, X, cdm
 
 
 @only_on("tensorflow")
@@ -40,3 +43,20 @@ def test_multi_worker_mirrored_strategy(tmp_path):
 def test_data_parallel():
     environment = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     assert "agree" in run_python("-m", "tests.distributed", "jax", **environment)
+
+
+@only_on("torch")
+def test_torch_processes_say_that_they_do_not_pool(monkeypatch, recwarn):
+    import torch
+
+    layers = [cdm(synchronized=False), cdm()]
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    for expected, layer in enumerate(layers):
+        layer([X, LABELS])
+        assert sum("cannot pool" in str(warning.message) for warning in recwarn) == expected
+
+    parallel = object.__new__(keras.distribution.ModelParallel)
+    monkeypatch.setattr(keras.distribution, "distribution", lambda: parallel)
+    with pytest.raises(ValueError, match="Use `DataParallel`"):
+        cdm()([X, LABELS])

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from keras_cdm import attachment, callbacks, layers, penalties
+from keras_cdm.comparison import study
 from tests.helpers import ROOT, only_on
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,7 +20,7 @@ def code_of(page):
 
 
 @pytest.mark.parametrize(
-    "module", [attachment, callbacks, layers, penalties], ids=lambda m: m.__name__
+    "module", [attachment, callbacks, layers, penalties, study], ids=lambda m: m.__name__
 )
 def test_docstrings(module):
     failed, attempted = doctest.testmod(module)

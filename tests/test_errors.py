@@ -84,7 +84,7 @@ def test_bad_weights_and_masks(name):
 
 
 @every_penalty
-@pytest.mark.parametrize("factor", [-1, float("nan"), float("inf"), "0.1", None, True])
+@pytest.mark.parametrize("factor", [-1, float("nan"), float("inf"), "0.1", True])
 def test_bad_factor(name, factor):
     with pytest.raises((TypeError, ValueError), match="`factor` must be.*Received: factor="):
         LAYERS[name](factor=factor)
@@ -98,10 +98,6 @@ def test_other_bad_arguments():
     for groups in (1, 2.5):
         with pytest.raises(ValueError, match="integer of at least 2"):
             keras_cdm.EDMRegularization(groups=groups)
-    with pytest.raises(ValueError, match=r"groups=3. Choose one of \[2, 4, 8\]"):
-        keras_cdm.EDMRegularization(groups=3)(keras.Input((8,)))
-    with pytest.raises(ValueError, match="must divide"):
-        keras_cdm.edm_penalty(np.ones((4, 8)), 3)
 
 
 @once

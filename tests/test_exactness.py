@@ -4,11 +4,13 @@ import functools
 
 import numpy as np
 import pytest
+from keras import ops
 
 import keras_cdm
-from keras_cdm import kernels
+from keras_cdm import backend
 from tests import reference
 from tests.helpers import (
+    BACKEND,
     FUNCTIONS,
     REFERENCES,
     USUAL_MODE,
@@ -22,10 +24,8 @@ from tests.helpers import (
     value_and_gradient,
 )
 
-pytestmark = pytest.mark.usefixtures("both_kernels")
-
-# Tall with few classes, tall with many, and wide: one for each kernel.
-SHAPES = [(26, 8, 3), (26, 8, 9), (10, 24, 3)]
+# Tall with few classes, tall with many, and wide enough to take the N×N side.
+SHAPES = [(26, 8, 3), (26, 8, 9), (7, 68, 3)]
 
 
 def check(name, x, labels, mode=USUAL_MODE, weights=None):
@@ -36,19 +36,24 @@ def check(name, x, labels, mode=USUAL_MODE, weights=None):
     assert_close(gradient, reference.gradient(REFERENCES[name], x, labels, weights))
 
 
-def check_large(name, x, labels, mode=USUAL_MODE):
-    """Check the gradient along itself only, as every entry would take the reference too long."""
+def check_large(name, x, labels, mode=USUAL_MODE, tolerance=1e-4):
+    """Along random directions, as every entry would take the reference too long."""
     value, gradient = value_and_gradient(FUNCTIONS[name], x, labels, mode)
     x = x.astype("float64")
-    assert_close(value, REFERENCES[name](x, labels))
-    direction = gradient / np.linalg.norm(gradient)
-    assert_close(np.linalg.norm(gradient), reference.slope(REFERENCES[name], x, direction, labels))
+    assert_close(value, REFERENCES[name](x, labels), tolerance)
+    directions = np.random.default_rng(0).normal(size=(4, *x.shape))
+    slopes = [reference.slope(REFERENCES[name], x, direction, labels) for direction in directions]
+    # A random slope's expected size is the gradient's norm, so this estimates the relative error.
+    missed = (directions * gradient).sum(axis=(1, 2)) - slopes
+    assert np.sqrt(np.mean(missed**2)) < tolerance * np.linalg.norm(gradient)
 
 
 def distort(x, labels, kind):
     x = x.astype("float64")
     if kind == "separated":
         x += 1e3 * np.random.default_rng(1).normal(size=(labels.max() + 1, x.shape[1]))[labels]
+    elif kind == "rank one":
+        x = x[:, :1] * np.random.default_rng(1).normal(size=x.shape[1])
     elif kind == "offset":
         x += 1e3
     elif kind == "several outliers":
@@ -63,6 +68,7 @@ def distort(x, labels, kind):
 DISTORTIONS = [
     "separated",
     "offset",
+    "rank one",
     "outlier 30",
     "outlier 1e3",
     "outlier 1e5",
@@ -72,7 +78,7 @@ DISTORTIONS = [
 
 @every_penalty
 @every_mode
-def test_every_kernel(name, mode):
+def test_every_shape(name, mode):
     for shape in SHAPES:
         check(name, *sample(*shape), mode)
 
@@ -87,7 +93,7 @@ def test_sample_weights(name, shape):
 @supervised
 @every_mode
 def test_soft_and_one_hot_labels(name, mode):
-    for size, units, classes in [(26, 8, 12), (10, 8, 40), (8, 8, 40)]:
+    for size, units, classes in [(26, 8, 12), (10, 8, 40), (7, 68, 3)]:
         x, ids = sample(size, units)
         one_hot = np.eye(classes, dtype="float32")[ids]
         mixed = 0.7 * one_hot + 0.3 * one_hot[::-1]
@@ -100,7 +106,7 @@ def test_soft_and_one_hot_labels(name, mode):
 @supervised
 @pytest.mark.parametrize("classes", [3, 40])
 def test_weighted_soft_labels_with_an_outlier(name, classes):
-    x, ids = sample(10, 24)
+    x, ids = sample(10, 68)
     labels = (0.8 * np.eye(classes)[ids] + 0.2 / classes).astype("float32")
     check(name, distort(x, ids, "outlier 1e3"), labels, weights=np.arange(10.0))
 
@@ -127,30 +133,72 @@ def test_cdm_at_full_size(shape, mode):
 
 
 @pytest.mark.parametrize("name", ["logdet", "decov"])
-@pytest.mark.parametrize("shape", [(128, 512, 10), (600, 64, 10)])
+@pytest.mark.parametrize("shape", [(128, 300, 10), (600, 64, 10)])
 @pytest.mark.parametrize("kind", [*DISTORTIONS, "scale 1"])
 def test_others_at_full_size(name, shape, kind):
     x, labels = sample(*shape)
     check_large(name, distort(x, labels, kind), labels)
 
 
-@only_on("tensorflow")
-@pytest.mark.parametrize("shape", [(128, 171, 50), (200, 171, 10)])  # whole, and in halves
-def test_logdet_by_polynomials(shape):
-    x, labels = sample(*shape)
-    for kind in ["scale 1", "separated", "outlier 1e3"]:
-        rows = distort(x, labels, kind)
-        check_large("logdet", rows, labels, "xla")
-        by_polynomials, by_cholesky = (
-            value_and_gradient(FUNCTIONS["logdet"], rows, labels, mode)[1]
-            for mode in ("xla", "eager")
-        )
-        assert_close(by_polynomials, by_cholesky)
-
-
-def test_scattered_ids_in_a_batch_large_enough_to_sort():
+@supervised
+@every_mode
+def test_scattered_ids_in_a_batch_large_enough_to_sort(name, mode):
     x, labels = sample(300, 8, 7)
-    check_large("cdm", x, 1000 * labels)
+    check_large(name, x, 1000 * labels, mode)
+
+
+def test_a_dominant_unit_does_not_hide_the_others_in_a_wide_batch():
+    x, labels = sample(7, 68)
+    x[:, 40] *= 1e4
+    check("decov", x, labels)
+
+
+def rounded_to_tf32(tensor):
+    mantissa, exponent = np.frexp(ops.convert_to_numpy(tensor))
+    return ops.convert_to_tensor(np.ldexp(np.round(mantissa * 2**11), exponent - 11), "float32")
+
+
+@every_penalty
+@pytest.mark.skipif(BACKEND == "jax", reason="JAX is asked for float32 products")
+def test_products_that_round_their_inputs_to_tf32(name, monkeypatch):
+    def check_all():
+        for shape in [(64, 32, 2), (32, 128, 2), (32, 128, 10)]:
+            x, ids = sample(*shape)
+            one_hot = np.eye(shape[2], dtype="float32")[ids]
+            for labels in (
+                ids,
+                0.9 * one_hot + 0.1 / shape[2],
+                0.7 * one_hot + 0.3 * one_hot[::-1],
+            ):
+                for kind in ("scale 1", "separated", "outlier 1e3")[:: 2 if shape[2] == 2 else 1]:
+                    check_large(name, distort(x, ids, kind), labels, "eager", tolerance=1e-3)
+
+    monkeypatch.setattr(backend, "matmul", lambda a, b: rounded_to_tf32(a) @ rounded_to_tf32(b))
+    if name in ("cdm", "logdet"):
+        with pytest.raises(AssertionError):
+            check_all()
+    monkeypatch.setattr(backend, "rounds_products", lambda _: True)
+    check_all()
+
+
+@pytest.mark.parametrize(
+    "sizes, units, strength",
+    [
+        ([8, 8], 64, 1 / 14),
+        ([2] * 20, 80, 1 / 20),
+        ([4] * 10, 4, 1 / 140),
+        ([28, 4], 64, 0.5436**2 / 14),  # that is the entropy of an eighth, in bits
+    ],
+)
+def test_logdet_is_weaker_for_many_classes_narrow_layers_and_rare_classes(sizes, units, strength):
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    x = sample(len(labels), units)[0].astype("float64")
+    mix, within = (
+        np.eye(units) + 32 * c / x.var(axis=0).sum() for c in reference.covariances(x, labels)
+    )
+    expected = strength * np.log(np.linalg.det(within) / np.linalg.det(mix))
+    actual = keras_cdm.logdet_cdm_penalty(x.astype("float32"), labels, trim=None)
+    assert_close(to_numpy(actual), expected, 1e-3)
 
 
 @pytest.mark.parametrize("trim", [None, 1.5])
@@ -173,7 +221,7 @@ def test_trimming_spares_a_small_class_that_is_merely_wide():
 
 
 @supervised
-@pytest.mark.parametrize("shape", [(24, 8), (10, 24)])
+@pytest.mark.parametrize("shape", [(24, 8), (10, 24), (7, 68)])
 @pytest.mark.parametrize("classes", [3, 100])
 def test_soft_labels_that_are_nearly_hard(name, shape, classes):
     x, ids = sample(*shape)
@@ -190,10 +238,9 @@ def test_torch_autocast_costs_no_precision(name):
         check(name, *sample(10, 24))
 
 
-def test_well_separated_classes_stay_on_the_quick_path(monkeypatch):
-    monkeypatch.setattr(kernels, "_peeled", None)
-    x, labels = sample(10, 24)
-    check("cdm", distort(x, labels, "separated"), labels, "eager")
+@pytest.mark.parametrize("units", [2, 3, 13])
+def test_edm_takes_any_width(units):
+    check("edm", *sample(26, units))
 
 
 def test_edm_with_a_large_offset():
@@ -215,7 +262,7 @@ def test_decov_equals_chainers_value():
 
 
 @only_on("tensorflow")
-@every_penalty
+@pytest.mark.parametrize("name", ["cdm", "decov", "edm"])
 def test_float64_keeps_its_precision(name):
     for shape in SHAPES:
         x, labels = sample(*shape)

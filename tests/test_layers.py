@@ -1,5 +1,6 @@
 """The layers inside hand-built models."""
 
+import re
 import warnings
 
 import keras
@@ -24,6 +25,7 @@ from tests.helpers import (
     to_numpy,
     value_and_gradient,
 )
+from tests.models import LABELS, X, cdm, classifier, compiled, fit
 
 JIT = [False, True] if BACKEND == "tensorflow" else ["auto"]
 
@@ -42,6 +44,28 @@ def test_adds_factor_times_penalty(name):
     layer = LAYERS[name](factor=0.25)
     np.testing.assert_array_equal(to_numpy(call(layer, x, labels)), x)
     assert_close(to_numpy(layer.losses[0]), 0.25 * REFERENCES[name](x.astype("float64"), labels))
+
+
+@pytest.mark.parametrize(
+    "layer, name, factor",
+    [(keras_cdm.DeCovRegularization, "decov", 0.001), (keras_cdm.EDMRegularization, "edm", 0.003)],
+)
+@pytest.mark.parametrize("units", [3, 512])
+def test_without_a_factor_the_unsupervised_penalties_are_damped(layer, name, factor, units):
+    x, labels = sample(10, units)
+    options = {"groups": 10} if name == "edm" else {}
+    penalty = REFERENCES[name](100 * x.astype("float64"), **options)
+    for made, expected in [(layer(), factor * np.log1p(penalty)), (layer(0.1), 0.1 * penalty)]:
+        for each in (made, layer.from_config(made.get_config())):
+            assert_close(value_and_gradient(added_loss(each), 100 * x, labels)[0], expected)
+
+
+def test_a_new_layer_does_not_take_the_name_of_a_loaded_one():
+    configs = [keras_cdm.DeCovRegularization().get_config() for _ in range(3)]
+    keras.backend.clear_session()
+    loaded = [keras_cdm.DeCovRegularization.from_config(config) for config in configs[::2]]
+    new = [keras_cdm.DeCovRegularization() for _ in range(3)]
+    assert len({layer.log.name for layer in loaded + new}) == 5
 
 
 def test_floor():
@@ -151,11 +175,43 @@ def test_regression_targets_with_several_columns_are_not_memberships():
 
 
 def test_a_tiny_factor_survives_mixed_precision():
-    layer = keras_cdm.DeCovRegularization(dtype="mixed_float16")
+    layer = keras_cdm.DeCovRegularization(0.1, dtype="mixed_float16")
     layer.build(A.shape)
     layer.factor = 1e-8
     layer(A)
     assert_close(to_numpy(layer.losses[0]), 25e-8)
+
+
+def test_the_warning_names_a_batch_size_that_works():
+    random = np.random.default_rng(0)
+    x, labels = random.normal(size=(1600, 2)), random.integers(200, size=1600)
+    model = bare_model(keras_cdm.LogDetCDMRegularization())
+    with pytest.warns(UserWarning, match="a batch size of") as caught:
+        model.fit([x, labels], labels, 8, verbose=0)
+    size = int(re.findall(r"batch size of (\d+)", " ".join(str(w.message) for w in caught))[0])
+    no_pair = np.prod(1 - np.arange(size) / 200)
+    assert 0.005 < no_pair < 0.2
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_penalty_that_trains_nothing_says_so_once(frozen, recwarn):
+    model = classifier(cdm())
+    model.get_layer("hidden").trainable = not frozen
+    fit(compiled(model), [X, LABELS], epochs=2)
+    assert sum("trains nothing" in str(warning.message) for warning in recwarn) == frozen
+
+
+def test_a_model_that_hides_whether_it_trains_is_told():
+    class Silent(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.penalty = keras.layers.Dense(3), cdm()
+
+        def call(self, inputs):
+            return self.penalty([self.dense(inputs[0]), inputs[1]])
+
+    with pytest.warns(UserWarning, match="enters `val_loss`.*`training` argument"):
+        fit(compiled(Silent()), [X, LABELS])
 
 
 def test_one_skipped_batch_causes_no_warning():

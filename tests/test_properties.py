@@ -7,7 +7,7 @@ from tests.helpers import FUNCTIONS, assert_close, sample, value_and_gradient
 
 pytestmark = [
     pytest.mark.parametrize("name", ["cdm", "logdet", "decov"]),
-    pytest.mark.parametrize("shape", [(26, 8), (10, 24)]),
+    pytest.mark.parametrize("shape", [(26, 24), (10, 68)]),
 ]
 
 
@@ -49,13 +49,13 @@ def test_renaming_classes(name, shape):
         assert_result(name, x, random.choice(2**30, 6, replace=False)[labels], value, gradient)
 
 
-def test_dead_units_switch_the_kernel_but_not_the_result(name, shape):
+def test_dead_units_switch_the_side_but_not_the_result(name, shape):
     for _, x, labels, value, gradient in draws(name, shape):
-        extra = [(0, 0), (0, 30)]
+        extra = [(0, 0), (0, 50)]
         assert_result(name, np.pad(x, extra), labels, value, np.pad(gradient, extra))
 
 
-def test_repeating_rows_switches_the_kernel_but_not_the_result(name, shape):
+def test_repeating_rows_switches_the_side_but_not_the_result(name, shape):
     for _, x, labels, value, gradient in draws(name, shape):
-        repeated = np.tile(gradient, (3, 1)) / 3
-        assert_result(name, np.tile(x, (3, 1)), np.tile(labels, 3), value, repeated)
+        repeated = np.tile(gradient, (8, 1)) / 8
+        assert_result(name, np.tile(x, (8, 1)), np.tile(labels, 8), value, repeated)

@@ -99,18 +99,94 @@ def test_a_site_inside_a_backbone_trains_saves_and_reloads(library, tmp_path):
     np.testing.assert_allclose(loaded(IMAGES), model(IMAGES), atol=1e-5)
 
 
-def test_a_keras_hub_task_must_hand_over_its_preprocessor():
-    converter = keras_hub.layers.ResNetImageConverter(image_size=(32, 32), scale=1 / 255)
+def image_task(kind):
+    converter = keras_hub.layers.ResNetImageConverter(image_size=(16, 16), scale=1 / 255)
     preprocessor = keras_hub.models.ResNetImageClassifierPreprocessor(converter)
-    task = keras_hub.models.ResNetImageClassifier(make_backbone("keras_hub"), 2, preprocessor)
-    sites = {"pooler": keras_cdm.CDMRegularization(name="cdm")}
-    with pytest.raises(ValueError, match="model.preprocessor = None"):
-        keras_cdm.attach(task, sites)
-    task.preprocessor = None
-    logs = keras_cdm.attach(task, sites).train_on_batch(
-        IMAGES / 255, np.arange(20) % 2, return_dict=True
+    if kind == "keras_cv":
+        return keras_cv.models.ImageClassifier(make_backbone("keras_cv"), 2)
+    if kind == "resnet":
+        return keras_hub.models.ResNetImageClassifier(make_backbone("keras_hub"), 2, preprocessor)
+    backbone = keras_hub.models.ViTBackbone((16, 16, 3), 8, 1, 2, 8, 8)
+    return keras_hub.models.ViTImageClassifier(backbone, 2, preprocessor, dropout=0.5)
+
+
+def text_task(length=8):
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefg"]
+    tokenizer = keras_hub.models.DistilBertTokenizer(vocabulary)
+    preprocessor = keras_hub.models.DistilBertTextClassifierPreprocessor(tokenizer, length)
+    backbone = keras_hub.models.DistilBertBackbone(12, 1, 2, 8, 8, 0.0, max_sequence_length=16)
+    return keras_hub.models.DistilBertTextClassifier(backbone, 2, preprocessor)
+
+
+TEXTS = [" ".join("abcdefg"[index % 7 :][: 1 + index % 3]) for index in range(20)]
+CLASSES = np.arange(20) % 2
+
+
+@pytest.mark.parametrize("kind", ["keras_cv", "resnet", "vit", "text", "lora"])
+def test_a_task_trains_on_raw_input_and_reloads(kind, tmp_path):
+    task, x = (text_task(), TEXTS) if kind in ("text", "lora") else (image_task(kind), IMAGES)
+    if kind == "lora":
+        task.backbone.enable_lora(2)
+    if kind == "keras_cv":
+        task.compile("adam", "sparse_categorical_crossentropy")
+    trainer = keras_cdm.attach(task)
+    before = weights_of(trainer.backbone)
+    history = trainer.fit(
+        x, CLASSES, batch_size=10, validation_data=(x, CLASSES), verbose=0
+    ).history
+    assert history[f"{trainer.penalties.regularizers[0].name}_penalty"][0] < 0
+    assert (weights_of(task.backbone) != before).any()
+
+    trainer.save(tmp_path / "trainer.keras")
+    loaded = keras.saving.load_model(tmp_path / "trainer.keras")
+    assert list(loaded.regularizers) == list(trainer.regularizers)
+    plain = keras_cdm.detach(loaded)
+    assert type(plain) is type(task)
+    np.testing.assert_allclose(
+        plain.predict(x, verbose=0), trainer.predict(x, verbose=0), atol=1e-5
     )
-    assert logs["cdm_skipped"] == 0
+    if kind != "lora":  # Keras merges LoRA's weights when it saves, for any model
+        assert loaded.optimizer.iterations.numpy() == 2
+
+
+def test_padding_inside_a_transformer_does_not_count():
+    task = text_task()
+    trainer = keras_cdm.attach(
+        task, {"transformer_layer_0": keras_cdm.CDMRegularization(1, floor=None)}
+    )
+    values = []
+    for length in (8, 16):
+        task.preprocessor.sequence_length = length
+        trainer(task.preprocessor(TEXTS), labels=CLASSES, training=True)
+        values.append(float(trainer.losses[0]))
+    assert values[0] == pytest.approx(values[1], rel=1e-3) and values[0] != 0
+
+
+def test_a_head_on_a_backbone_with_named_inputs():
+    backbone = keras_hub.models.DINOV2Backbone(8, 1, 8, 2, 8, image_shape=(32, 32, 3))
+    model = keras.Model(
+        backbone.input, keras.layers.Dense(2, name="head")(backbone(backbone.input)[:, 0])
+    )
+    trainer = keras_cdm.attach(model, keras_cdm.CDMRegularization(1, floor=None))
+    x = {name: IMAGES / 255 for name in backbone.input}
+    trainer(x, labels=CLASSES, training=True)
+    expected = keras_cdm.cdm_penalty(backbone(x)[:, 0], CLASSES)
+    assert float(trainer.losses[0]) == pytest.approx(float(expected), rel=1e-3)
+
+
+def test_compare_and_the_monitor_take_raw_text():
+    result = keras_cdm.compare(
+        text_task,
+        TEXTS,
+        CLASSES,
+        methods={"ours": keras_cdm.LogDetCDMRegularization(name="ours")},
+        seeds=2,
+        monitor="loss",
+        validation_split=0.5,
+        callbacks=[keras_cdm.CovarianceMonitor("pooled_dense", TEXTS, CLASSES)],
+        verbose=0,
+    )
+    assert {"pooled_dense_gap", "ours_penalty"} <= set(result.records[-1]["history"])
 
 
 def finetune(example, data, preset, tmp_path, *options):
@@ -148,7 +224,7 @@ def test_keras_hub_example_on_class_folders_in_mixed_precision(class_folders, tm
 
 
 def test_experiments_read_tfds_and_class_folders_alike(class_folders):
-    from examples.experiments import data
+    from benchmarks import data
 
     def contents(samples):
         return sorted((x.tobytes(), y) for x, y in zip(*samples, strict=True))

@@ -1,0 +1,6 @@
+"""Paired training runs that tell whether a method helps on the user's own data."""
+
+from keras_cdm.comparison.report import Comparison
+from keras_cdm.comparison.study import compare
+
+__all__ = ["Comparison", "compare"]

@@ -1,0 +1,115 @@
+"""Trains and scores one method with one seed."""
+
+import copy
+import gc
+import json
+import random
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_cdm import backend, compiling
+from keras_cdm.comparison.feeds import Feed
+from keras_cdm.comparison.methods import Method, scale_rate
+from keras_cdm.comparison.reuse import Pool
+from keras_cdm.comparison.scoring import Scorer
+from keras_cdm.penalty_log import IdlePenaltyWarning, idle_advice
+
+
+def make(build: Callable[[], keras.Model], method: Method, seed: int) -> keras.Model:
+    """A new model for the method, whose initial weights and dropout masks depend on the seed."""
+    keras.utils.set_random_seed(seed)
+    baseline = build()
+    if not (isinstance(baseline, keras.Model) and baseline.compiled and baseline.optimizer):
+        raise ValueError(
+            "`build` must return a compiled model: call `model.compile(...)` in it. "
+            f"Received: {baseline!r}"
+        )
+    model = method.apply(baseline)
+    if not (isinstance(model, keras.Model) and model.compiled):
+        raise ValueError(
+            f"Method {method.name!r} must return a compiled model. Received: {model!r}. "
+            + compiling.ADVICE * (compiling.arguments(baseline) is None)
+        )
+    if frozen := getattr(model, "frozen_sites", None):
+        raise ValueError(f"Method {method.name!r}, at {frozen}, {idle_advice()}")
+    if method.rate != 1:
+        scale_rate(model.optimizer, method.rate)
+    return model
+
+
+@dataclass
+class Runner:
+    build: Callable[[], keras.Model]
+    train: Feed
+    validation: Feed
+    test: Feed | None
+    scorer: Scorer
+    fit_arguments: dict[str, Any]
+    pool: Pool = field(default_factory=Pool)
+
+    def run(self, method: Method, seed: int) -> dict[str, Any]:
+        fresh = make(self.build, method, seed)
+        model = self.pool.like(fresh, method.family)
+        arguments = {**self.fit_arguments, **self.train.arguments(), "verbose": 0}
+        callbacks = copy.deepcopy(list(arguments.pop("callbacks", None) or []))
+        if callbacks:  # otherwise nothing reads the validation logs
+            arguments["validation_data"] = self.validation.as_validation()
+        self.train.begin_epoch(0)
+        clock = _Clock(self.train, seed)
+
+        keras.utils.set_random_seed(seed)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", IdlePenaltyWarning)  # where no graph showed it before
+            history = model.fit(**arguments, callbacks=[clock, *callbacks]).history
+        score = self.scorer(model, self.validation)
+        record = {
+            "method": method.name,
+            "rate": method.rate,
+            "seed": seed,
+            "score": score,
+            "test_score": self.test and self.scorer(model, self.test),
+            "diverged": not np.isfinite([score, *history.get("loss", [])]).all(),
+            "seconds_per_step": min(clock.seconds, default=0.0),
+            "history": json.loads(json.dumps(history, default=_to_list)),
+        }
+        if not any(kept.model is model for kept in self.pool.kept.values()):
+            del model, fresh, clock, callbacks
+            gc.collect()  # models hold cycles, and the next one needs their memory
+        return record
+
+
+def _to_list(value: Any) -> Any:
+    return keras.ops.convert_to_numpy(value).tolist()
+
+
+class _Clock(keras.callbacks.Callback):
+    """Sets each epoch's batches, and times its steps without stopping after any of them."""
+
+    def __init__(self, feed: Feed, seed: int) -> None:
+        super().__init__()
+        self.feed, self.seed, self.seconds = feed, seed, list[float]()
+        self.start: float | None = None
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.feed.begin_epoch(epoch)
+        # Before a model's first epoch, Keras may or may not draw a batch to look at.
+        seed = int(np.random.SeedSequence([self.seed, epoch]).generate_state(1)[0])
+        random.seed(seed)
+        np.random.seed(seed)
+        backend.seed_loaders(seed)
+        self.start = time.perf_counter()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self.on_epoch_end(0)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self.start is not None:
+            steps = self.params["steps"] or sum(1 for _ in self.feed.batches())
+            self.seconds.append((time.perf_counter() - self.start) / steps)
+        self.start = None

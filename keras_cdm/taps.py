@@ -1,0 +1,58 @@
+"""Reads what goes into and out of layers while a model runs, whatever kind of model it is."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import keras
+
+
+class Record(NamedTuple):
+    layer: keras.Layer
+    inputs: Any  # its first argument
+    outputs: Any
+
+
+# For each tapped layer's id, who is listening. Replicas run the same layers in their own threads.
+_listeners: dict[int, list[tuple[int, list[Record]]]] = {}
+_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def tapped(layers: Iterable[keras.Layer]) -> Iterator[list[Record]]:
+    """Yield a list that gets a record for each call of these layers in this thread.
+
+    Keras has no hooks. So until the block ends, each layer belongs to a subclass of its own class.
+    """
+    records: list[Record] = []
+    listener, unique = (threading.get_ident(), records), {id(layer): layer for layer in layers}
+    with _lock:
+        for key, layer in unique.items():
+            if key not in _listeners:
+                base: type = type(layer)
+                object.__setattr__(layer, "__class__", _recording(base))
+            _listeners.setdefault(key, []).append(listener)
+    try:
+        yield records
+    finally:
+        with _lock:
+            for key, layer in unique.items():
+                _listeners[key] = [other for other in _listeners[key] if other is not listener]
+                if not _listeners[key]:
+                    del _listeners[key]
+                    object.__setattr__(layer, "__class__", type(layer).__base__)
+
+
+@functools.cache
+def _recording(base: Any) -> type:
+    def __call__(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        outputs = base.__call__(layer, *args, **kwargs)
+        if not isinstance(keras.tree.flatten([outputs, None])[0], keras.KerasTensor):
+            for thread, records in _listeners.get(id(layer), ()):
+                if thread == threading.get_ident():
+                    records.append(Record(layer, (*args, *kwargs.values(), None)[0], outputs))
+        return outputs
+
+    return type(base.__name__, (base,), {"__call__": __call__, "__module__": base.__module__})
