@@ -1,25 +1,17 @@
-"""The inputs that the speed, memory and precision benchmarks share."""
+"""The inputs that the speed, memory and launch benchmarks share."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 
 import keras_cdm
 
-
-def _edm(x: Any, _: Any) -> Any:
-    """With the first number of groups from 4 that divides the width."""
-    units = x.shape[-1]
-    return keras_cdm.edm_penalty(x, next(g for g in range(4, units + 1) if not units % g))
-
-
 PENALTIES = {
     "cdm": keras_cdm.cdm_penalty,
     "logdet": keras_cdm.logdet_cdm_penalty,
     "decov": lambda x, _: keras_cdm.decov_penalty(x),
-    "edm": _edm,
+    "edm": lambda x, _: keras_cdm.edm_penalty(x, 10),
 }
 
 

@@ -26,7 +26,7 @@ class Hazard:
     rate: float = 3e-3
     batch: int = 128
     steps: int = 600
-    metric: str = "accuracy"  # or "recall", of class 1, or "auc"
+    metric: str = "accuracy"  # or "recall", of class 1, "auc" or "f1"
 
     def splits(self, folder: Path) -> tuple[Samples, Samples, Samples]:
         """Training, validation and test samples. Validation samples are unused training ones."""
@@ -146,7 +146,7 @@ HAZARDS = {
     "batch 8, 2 classes": Hazard(shirts, batch=8, steps=3000, rate=1e-3),
     "batch 512": Hazard(digits, 4000, batch=512, steps=300, rate=1e-2),
     # Labels
-    "multi-label": Hazard(pair_tags, 4000, labels="multi-hot", steps=900),
+    "multi-label": Hazard(pair_tags, 4000, labels="multi-hot", steps=900, metric="f1"),
     "MixUp": Hazard(digits, labels="mixed", steps=900),
     "100 smoothed classes, batch 8": Hazard(
         pairs, 6000, labels="smoothed", batch=8, steps=6000, rate=1e-3

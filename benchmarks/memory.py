@@ -12,9 +12,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import timing
+from benchmarks import tables, timing
 from benchmarks.cases import PENALTIES, Case
-from examples.experiments.runner import markdown_table
 
 CASES = ["128x2048,10", "1280x2048,10", "128x20480,10", "4096x256,10", "40960x256,10"]
 CASES += ["128x56x56x256,10,bfloat16"]
@@ -52,7 +51,7 @@ def main(arguments: list[str] | None = None) -> None:
         )
         rows.append([case, f"{x.nbytes / 1e6:.0f}", *(f"{peak / x.nbytes:.1f}" for peak in peaks)])
     print(timing.BACKEND, timing.MODES[0])
-    print(markdown_table(rows))
+    print(tables.markdown(rows))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import importlib.util
 from collections.abc import Callable
 from typing import Any
 
-from keras_cdm.operations import ops  # so that on torch these skip Keras's overhead too
+from keras import ops
 
 
 def _rows(x: Any) -> Any:
@@ -30,17 +30,6 @@ def plain_cdm(energy: Callable[[Any, Any], Any], classes: int, x: Any, labels: A
     means = (ops.transpose(members) @ x) / ops.maximum(ops.sum(members, axis=0), 1e-9)[:, None]
     total, within = x - ops.mean(x, axis=0), x - members @ means
     return ops.log(energy(total, total) / energy(within if ids else total, within))
-
-
-def floor(wide: bool, x: Any, labels: Any) -> Any:
-    """The two bare matrix products. A map is also read once, and its gradient written once."""
-    rows = _rows(x)
-    rows = (rows @ ops.transpose(rows)) @ rows if wide else rows @ (ops.transpose(rows) @ rows)
-    rows = ops.cast(rows, x.dtype)
-    if len(x.shape) == 2:
-        return rows
-    rows = ops.reshape(rows, (-1, *[1] * (len(x.shape) - 2), x.shape[-1]))
-    return ops.broadcast_to(rows, ops.shape(x))
 
 
 def covariance_losses() -> dict[str, Callable[[Any, Any], Any]]:

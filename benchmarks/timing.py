@@ -1,6 +1,5 @@
 """Compiles forward-plus-backward steps on the active backend, and times them in turn."""
 
-import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +7,11 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_cdm.backend import on_gpu
+
 BACKEND = keras.backend.backend()
 MODES = {"tensorflow": ["graph", "xla"], "jax": ["xla"], "torch": ["eager"]}[BACKEND]
-DEVICE = "GPU" if re.search("gpu|cuda", str(keras.ops.ones(1).device), re.IGNORECASE) else "CPU"
+DEVICE = "GPU" if on_gpu() else "CPU"
 
 
 def differentiated(penalty: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

@@ -14,9 +14,7 @@ import keras
 import numpy as np
 
 import keras_cdm
-from benchmarks import timing
-from benchmarks.accuracy import cell
-from examples.experiments import networks, runner
+from benchmarks import experiments, networks, tables, timing
 
 KINDS = ["cdm", "logdet", "decov", "edm"]
 BATCH_SIZE = 128
@@ -24,7 +22,7 @@ BATCH_SIZE = 128
 
 def network(name: str, options: argparse.Namespace) -> keras.Model:
     shape, enlarge = ((28, 28, 1), None) if name == "dense" else ((32, 32, 3), options.enlarge)
-    return networks.build(name, "features", shape, enlarge, 10, pretrained=False, dropout=None)
+    return networks.build(name, "features", shape, enlarge, 10, pretrained=False)
 
 
 def hand_built(model: keras.Model, layer: keras.layers.Layer) -> keras.Model:
@@ -40,10 +38,9 @@ def hand_built(model: keras.Model, layer: keras.layers.Layer) -> keras.Model:
 def regularized(model: keras.Model, variant: str) -> keras.Model:
     """`variant` is "none", a kind to attach, or a kind and "-layer" for a hand-built model."""
     kind, _, interface = variant.partition("-")
-    width = model.get_layer(networks.SITE).output.shape[-1]
-    layer = runner.regularizer(runner.Method(kind, 0.01), width)
-    if layer is None:
+    if kind == "none":
         return model
+    layer = experiments.regularizer(kind, None, model.get_layer(networks.SITE).output.shape[-1])
     return (
         hand_built(model, layer) if interface else keras_cdm.attach(model, {networks.SITE: layer})
     )
@@ -80,7 +77,7 @@ def step_growth(name: str, options: argparse.Namespace) -> list[str]:
     epochs = [stepper(regularized(network(name, options), v), options) for v in variants]
     times = timing.shuffled_rounds(epochs, options.rounds)
     growth = 100 * (times[:, 1:] / times[:, :1] - 1)
-    return [name, f"{np.median(times[:, 0]):.2f}", *map(cell, growth.T)]
+    return [name, f"{np.median(times[:, 0]):.2f}", *(tables.cell(g, "+.1f") for g in growth.T)]
 
 
 def timed(call: Callable[..., Any], *args: Any) -> tuple[Any, float]:
@@ -92,7 +89,7 @@ def setup_costs(name: str, options: argparse.Namespace) -> dict[str, float]:
     code = "import keras, time; t = time.time(); import keras_cdm; print(time.time() - t)"
     costs = {"import, after Keras": float(subprocess.check_output([sys.executable, "-c", code]))}
     model = network(name, options)
-    trainer, costs["attach"] = timed(regularized, model, "cdm")
+    trainer, costs["attach"] = timed(keras_cdm.attach, model)
     costs["detach"] = timed(keras_cdm.detach, trainer)[1]
     by_hand = regularized(model, "cdm-layer")
     costs["detach, hand-built"] = timed(keras_cdm.detach, by_hand)[1]
@@ -130,10 +127,10 @@ def main(arguments: list[str] | None = None) -> None:
             rows = [
                 [step, f"{seconds:.3f}"] for step, seconds in setup_costs(name, options).items()
             ]
-            print(runner.markdown_table([[name, "Seconds"], *rows]))
+            print(tables.markdown([[name, "Seconds"], *rows]))
         return
     rows = [step_growth(name, options) for name in options.networks or ["dense"]]
-    print(runner.markdown_table([["Network", "Step, ms", *options.variants], *rows]))
+    print(tables.markdown([["Network", "Step, ms", *options.variants], *rows]))
 
 
 if __name__ == "__main__":

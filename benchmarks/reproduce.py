@@ -1,6 +1,6 @@
 """Reproduces the experiments of Zhang, Liu and Du (Entropy 26(1):7, 2024). Runs resume.
 
-python -m examples.reproduce table2 --only mnist
+python -m benchmarks.reproduce table2 --only mnist
 """
 
 import argparse
@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from matplotlib import pyplot
 
-import keras_cdm
-from examples.experiments import data, runner
-from examples.experiments.runner import Method, Run, Task
+from benchmarks import data, experiments, tables
+from benchmarks.experiments import Task
 
 # The paper gives no epoch counts; these are ours.
 MNIST = Task("mnist", "dense", 5, image_size=28, test_noise=0.2, monitor_every=100)
@@ -20,31 +19,22 @@ RESNET18 = Task("cifar10", "resnet18+head", 20, test_noise=0.05)
 RESNET50 = Task("cifar10", "resnet50+head", 20, test_noise=0.05, monitor_every=100)
 MINI_IMAGENET = Task("mini_imagenet", "inception", 20, image_size=84, test_noise=0.05)
 
-NONE, PAPER = {"None": Method()}, {"CDM 0.3": Method("paper", 0.3)}
-RIVALS = {
-    "Dropout 0.5": Method("dropout", 0.5),
-    "DeCov 0.1": Method("decov", 0.1),
-    "EDM 0.1": Method("edm", 0.1),
-}
-OURS = {
-    "Our CDM default": Method("cdm", keras_cdm.CDMRegularization().factor),
-    "Our log-det default": Method("logdet", keras_cdm.LogDetCDMRegularization().factor),
-}
-FACTORS = {
-    "0": Method(),
-    **{str(factor): Method("paper", factor) for factor in (0.1, 0.2, 0.3, 0.4)},
-}
+# Every experiment also has its baseline.
+PAPER = {"CDM 0.3": ("paper", 0.3)}
+RIVALS = {"Dropout 0.5": ("dropout", 0.5), "DeCov 0.1": ("decov", 0.1), "EDM 0.1": ("edm", 0.1)}
+OURS = {"Our CDM default": ("cdm",), "Our log-det default": ("logdet",)}
+FACTORS = {str(factor): ("paper", factor) for factor in (0.1, 0.2, 0.3, 0.4)}
 
 replace = dataclasses.replace
 EXPERIMENTS = {
     "table2": (
         {"mnist": MNIST, "resnet18": replace(RESNET18, site="head")},
-        NONE | RIVALS | PAPER | OURS,
+        RIVALS | PAPER | OURS,
     ),
-    "table3": ({"resnet18": RESNET18, "resnet50": RESNET50}, NONE | RIVALS | PAPER | OURS),
+    "table3": ({"resnet18": RESNET18, "resnet50": RESNET50}, RIVALS | PAPER | OURS),
     "table4": (
         {"inception": MINI_IMAGENET, "mobilenet": replace(MINI_IMAGENET, network="mobilenet")},
-        NONE | PAPER | OURS,
+        PAPER | OURS,
     ),
     "figure2": ({"mnist": MNIST, "cifar10": RESNET18, "mini_imagenet": MINI_IMAGENET}, {}),
     "figure3": ({"mnist": MNIST, "resnet50": RESNET50}, FACTORS),
@@ -56,7 +46,7 @@ EXPERIMENTS = {
             "1-epoch": replace(MNIST, epochs=1),
             "15-epochs": replace(MNIST, epochs=15),
         },
-        NONE | PAPER,
+        PAPER,
     ),
 }
 
@@ -81,7 +71,7 @@ def table(results: Results) -> str:
                 for v in values.T
             ]
             rows.append([setting, method, *cells])
-    return runner.markdown_table(rows)
+    return tables.markdown(rows)
 
 
 def grid(rows: int, columns: int, size: tuple[float, float] = (3.6, 3)) -> np.ndarray:
@@ -136,36 +126,36 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--only", nargs="+", help="run only these settings, such as mnist or resnet18"
     )
-    parser.add_argument("--methods", nargs="+", help="run only these kinds, such as none or paper")
+    parser.add_argument("--methods", nargs="+", help="run only these kinds, such as paper")
     parser.add_argument("--stand-in", help="a data set to use in mini_imagenet's place")
-    runner.add_arguments(parser, "runs/reproduce")
+    experiments.add_arguments(parser, "runs/reproduce")
     options = parser.parse_args(arguments)
 
     tasks, methods = EXPERIMENTS[options.experiment]
     if set(options.only or []) - set(tasks):
         parser.error(f"--only takes some of {list(tasks)}")
-    kinds = list(dict.fromkeys(method.kind for method in methods.values()))
+    kinds = list(dict.fromkeys(method[0] for method in methods.values()))
     if set(options.methods or []) - set(kinds):
         parser.error(f"--methods takes some of {kinds}")
-    methods = {name: m for name, m in methods.items() if m.kind in (options.methods or kinds)}
-    tasks = {name: runner.scaled(tasks[name], options) for name in options.only or tasks}
+    methods = {name: m for name, m in methods.items() if m[0] in (options.methods or kinds)}
+    tasks = {name: experiments.scaled(tasks[name], options) for name in options.only or tasks}
     for name, task in tasks.items():
         if task.dataset == "mini_imagenet" and options.stand_in:
             tasks[name] = replace(task, dataset=options.stand_in, image_size=32)
         elif task.dataset == "mini_imagenet" and options.data is None:
             parser.error("mini_imagenet is not in tensorflow-datasets: give --data or --stand-in")
 
-    seeds = range(options.seeds or 5)
-    runs = [
-        Run(task, m, seed) for task in tasks.values() for m in methods.values() for seed in seeds
-    ]
-    found = runner.results(runs, options)
-    results = {
-        setting: {
-            name: [found[Run(task, m, seed)] for seed in seeds] for name, m in methods.items()
-        }
-        for setting, task in tasks.items()
-    }
+    results: Results = {setting: {} for setting in tasks}
+    options.output.mkdir(parents=True, exist_ok=True)
+    for setting, task in tasks.items() if methods else ():
+        chosen = {name: experiments.method(*method) for name, method in methods.items()}
+        folder, seeds = f"{options.experiment}-{setting}", range(options.seeds or 5)
+        for record in experiments.compare(folder, task, chosen, seeds, options).records:
+            last = {key: values[-1] for key, values in record["history"].items()}
+            run = {key: 100 * last[key] for key in ("train", "noisy", "clipped")}
+            run |= {"test": 100 * record["score"], "monitor": last["monitor"]}
+            name = record["method"].replace("baseline", "None")
+            results[setting].setdefault(name, []).append(run)
 
     stem = options.output / "-".join([options.experiment, *(options.only or [])])
     if methods:

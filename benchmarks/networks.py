@@ -12,7 +12,8 @@ RESNET_PRESETS = {
     "resnet18": "hf://timm/resnet18.a1_in1k",
     "resnet50": "hf://timm/resnet50.a1_in1k",
 }
-IMAGENET_MEAN, IMAGENET_STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+# Of ImageNet's pixels, in [0, 1].
+MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 
 
 def build(
@@ -22,25 +23,23 @@ def build(
     enlarge: int | None,
     classes: int,
     pretrained: bool,
-    dropout: layers.Dropout | None,
 ) -> keras.Model:
     """Build a classifier that returns logits.
 
     `site` is "features" (the paper's D* layer, or the last feature map), "preactivation" (D*
-    before its ReLU) or "head" (the dense layer of the paper's Table 1). Dropout goes there too.
+    before its ReLU) or "head" (the dense layer of the paper's Table 1).
     """
 
     def mark(x: Any, place: str) -> Any:
         x = layers.Identity(name=SITE)(x) if place == site else x
-        x = layers.GlobalAveragePooling2D()(x) if len(x.shape) == 4 else x
-        return dropout(x) if dropout and place == site else x
+        return layers.GlobalAveragePooling2D()(x) if len(x.shape) == 4 else x
 
     inputs = keras.Input(shape)
     x = layers.Resizing(enlarge, enlarge)(inputs) if enlarge else inputs
     if network == "dense":
         x = _dense(layers.Flatten()(x), mark)
     elif network == "convnet":
-        x = mark(_convnet(x), "features")
+        x = mark(keras.Sequential(convolutions())(x), "features")
     elif network.startswith("resnet"):
         name, _, head = network.partition("+")
         x = mark(_resnet(x, name, pretrained), "features")
@@ -60,18 +59,23 @@ def _dense(x: Any, mark: Callable[[Any, str], Any]) -> Any:
     return x
 
 
-def _convnet(x: Any) -> Any:
-    for filters in (24, 48, 96, 192):
-        x = layers.Conv2D(filters, 3, strides=2, padding="same", use_bias=False)(x)
-        x = layers.ReLU()(layers.BatchNormalization(momentum=0.9)(x))
-    return x
+def convolutions() -> list[layers.Layer]:
+    return [
+        layer
+        for filters in (24, 48, 96, 192)
+        for layer in (
+            layers.Conv2D(filters, 3, strides=2, padding="same", use_bias=False),
+            layers.BatchNormalization(momentum=0.9),
+            layers.ReLU(),
+        )
+    ]
 
 
 def _resnet(x: Any, name: str, pretrained: bool) -> Any:
     import keras_hub
 
     # The bare backbone expects ImageNet's standardisation, and does not apply it.
-    x = layers.Normalization(mean=2 * IMAGENET_MEAN - 1, variance=(2 * IMAGENET_STD) ** 2)(x)
+    x = layers.Normalization(mean=2 * MEAN - 1, variance=(2 * STD) ** 2)(x)
     if pretrained:
         return keras_hub.models.Backbone.from_preset(RESNET_PRESETS[name])(x)
     return keras_hub.models.ResNetBackbone(

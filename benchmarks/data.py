@@ -1,4 +1,4 @@
-"""Loads data sets as arrays, and serves them in seeded batches."""
+"""Loads data sets as arrays, and prepares them for training."""
 
 import functools
 from pathlib import Path
@@ -74,36 +74,28 @@ def mislabel(samples: Samples, share: float, classes: int) -> Samples:
     return Samples(samples.x, (samples.y + shifts) % classes)
 
 
-class Batches(keras.utils.PyDataset):
-    """Full, shuffled batches that depend on the seed alone, so that methods can be paired."""
+class Augmented(keras.utils.PyDataset):
+    """Full batches of shuffled, shifted and flipped images."""
 
-    def __init__(
-        self, samples: Samples, batch_size: int, seed: int, augment: bool, one_hot: int | None
-    ) -> None:
+    def __init__(self, samples: Samples, batch_size: int) -> None:
         super().__init__()
-        self.samples, self.seed, self.augment, self.one_hot = samples, seed, augment, one_hot
-        self.batch_size = min(batch_size, len(samples.y))
-        self.start_epoch(0)
+        self.samples, self.batch_size = samples, min(batch_size, len(samples.y))
 
-    def start_epoch(self, epoch: int, logs: dict | None = None) -> None:
-        """Called by a callback: Keras's own hooks also fire while it inspects the data."""
-        self.epoch = epoch
-        self.order = np.random.default_rng([self.seed, epoch]).permutation(len(self.samples.y))
+    def on_epoch_begin(self) -> None:
+        self.order = np.random.permutation(len(self.samples.y))
 
     def __len__(self) -> int:
-        return len(self.order) // self.batch_size
+        return len(self.samples.y) // self.batch_size
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         x, y = self.samples.take(self.order[index * self.batch_size :][: self.batch_size])
-        if self.augment:
-            x = _shift_and_flip(x, np.random.default_rng([self.seed, self.epoch, index]))
-        return scale(x), np.eye(self.one_hot, dtype="float32")[y] if self.one_hot else y
+        return scale(_shift_and_flip(x)), y
 
 
-def _shift_and_flip(images: np.ndarray, random: np.random.Generator, most: int = 3) -> np.ndarray:
+def _shift_and_flip(images: np.ndarray, most: int = 3) -> np.ndarray:
     _, height, width, _ = images.shape
     padded = np.pad(images, [(0, 0), (most, most), (most, most), (0, 0)], constant_values=128)
-    moves = random.integers([2 * most + 1, 2 * most + 1, 2], size=(len(images), 3))
+    moves = np.random.randint([2 * most + 1, 2 * most + 1, 2], size=(len(images), 3))
     return np.stack(
         [
             image[top : top + height, left : left + width][:, :: 1 - 2 * flip]

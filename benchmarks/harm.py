@@ -1,0 +1,198 @@
+"""Tries each layer's default on tasks where it could do harm. An interrupted run resumes.
+
+KERAS_BACKEND=jax python -m benchmarks.harm --data DIR
+"""
+
+import argparse
+import functools
+import re
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers, optimizers
+
+import keras_cdm
+from benchmarks import networks, tables
+from benchmarks.hazards import HAZARDS, Hazard, Samples
+
+DEFAULTS = {
+    "Log-det": keras_cdm.LogDetCDMRegularization,
+    "CDM": keras_cdm.CDMRegularization,
+    "DeCov": keras_cdm.DeCovRegularization,
+    "EDM": keras_cdm.EDMRegularization,
+}
+PENALTIES = {
+    "Log-det": keras_cdm.logdet_cdm_penalty,
+    "CDM": keras_cdm.cdm_penalty,
+    "DeCov": lambda x, _: keras_cdm.decov_penalty(x),
+    "EDM": lambda x, _: keras_cdm.edm_penalty(x, 10),
+}
+OPTIMIZERS = {
+    "adam": optimizers.Adam,
+    "sgd": optimizers.SGD,
+    "momentum": functools.partial(optimizers.SGD, momentum=0.9),
+    "rmsprop": optimizers.RMSprop,
+}
+METRICS = {
+    "auc": lambda: keras.metrics.AUC(2000, name="score"),
+    "f1": lambda: keras.metrics.F1Score("micro", 0.5, name="score"),
+}
+FRESH_SEEDS = range(100, 120)
+
+
+class Penalties(keras.callbacks.Callback):
+    """Logs each penalty of the trained features, whichever was trained on."""
+
+    def __init__(self, sample: Samples) -> None:
+        super().__init__()
+        self.sample = sample
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
+        if epoch == self.params["epochs"] - 1:
+            x, y = self.sample
+            for layer in self.model.layers[:-1]:
+                x = keras.ops.stop_gradient(layer(x))
+            logs.update({name: float(penalty(x, y)) for name, penalty in PENALTIES.items()})
+
+
+def builder(task: Hazard, shape: tuple[int, ...], outputs: int, steps: int) -> Callable[[], Any]:
+    def build() -> keras.Model:
+        if task.network == "dense":
+            body = [layers.Dense(128, "relu"), layers.Dense(task.width, task.activation)]
+        elif task.network == "convnet":
+            body = [layers.Rescaling(1 / 127.5, -1), *networks.convolutions()]
+        else:
+            body = [keras.models.clone_model(resnet18()[1])]
+            body[0].set_weights(resnet18()[1].get_weights())
+        pooling = [layers.GlobalAveragePooling2D()] * (task.network != "dense")
+        tags = task.labels in ("binary", "multi-hot")
+        head = layers.Dense(outputs, "sigmoid" if tags else "softmax")
+        model = keras.Sequential([keras.Input(shape), *body, *pooling, head])
+        loss = "binary" if tags else "sparse_categorical" if task.labels == "ids" else "categorical"
+        model.compile(
+            OPTIMIZERS[task.optimizer](optimizers.schedules.CosineDecay(task.rate, steps)),
+            f"{loss}_crossentropy",
+            metrics=[METRICS[task.metric]() if task.metric in METRICS else "accuracy"],
+        )
+        return model
+
+    return build
+
+
+@functools.cache
+def resnet18() -> tuple[keras.Model, keras.Model]:
+    """A pretrained ResNet18 at 64 pixels: its frozen first three stages, and its last."""
+    import keras_hub
+
+    preset = networks.RESNET_PRESETS["resnet18"]
+    backbone = keras_hub.models.Backbone.from_preset(preset, image_shape=(64, 64, 3))
+    cut = backbone.pyramid_outputs["P4"]
+    scaling = layers.Normalization(mean=255 * networks.MEAN, variance=(255 * networks.STD) ** 2)
+    early = keras.Sequential([layers.Resizing(64, 64), scaling, keras.Model(backbone.input, cut)])
+    return early, keras.Model(cut, backbone.output)
+
+
+def prepare(task: Hazard, folder: Path, split: str) -> tuple[Samples, Samples, int, int]:
+    """The training and scoring samples, the number of outputs, and the number of epochs."""
+    (x, y), validation, test = task.splits(folder)
+    size = len(x) // task.batch * task.batch  # a last, smaller batch would double the compiling
+    x, y, epochs = x[:size], y[:size], round(task.steps * task.batch / size)
+    held_x, held_y = validation if split == "validation" else test
+    if task.metric == "recall":
+        held_x, held_y = held_x[held_y == 1], held_y[held_y == 1]
+    if task.network == "resnet18":
+        held_x, held_y = held_x[:5000], held_y[:5000]
+        x, held_x = (resnet18()[0].predict(a.astype("float32"), 128, 0) for a in (x, held_x))
+    outputs = 1 if task.labels == "binary" else y.shape[1] if y.ndim == 2 else int(y.max()) + 1
+    if task.labels in ("smoothed", "mixed"):
+        y, held_y = (np.eye(outputs, dtype="float32")[ids] for ids in (y, held_y))
+    if task.labels == "smoothed":
+        y = 0.9 * y + 0.1 / outputs
+    if task.labels == "mixed":  # every epoch's mixtures at once
+        random = np.random.default_rng(0)
+        first, second = (random.permutation(size * epochs) % size for _ in range(2))
+        share = random.beta(0.4, 0.4, (size * epochs, 1)).astype("float32")
+        x, y, epochs = *(share * a[first] + (1 - share) * a[second] for a in (x, y)), 1
+    return (x, y), (held_x, held_y), outputs, epochs
+
+
+def measure(name: str, options: argparse.Namespace) -> tuple[list[str], dict[str, list[float]]]:
+    """A row of the table, and each penalty's mean value without and with its layer."""
+    task = HAZARDS[name]
+    (x, y), held_out, outputs, epochs = prepare(task, options.data, options.split)
+    weights = dict(enumerate(len(y) / outputs / np.bincount(y))) if task.class_weight else None
+
+    def compare(names: list[str], seeds: range) -> keras_cdm.Comparison:
+        return keras_cdm.compare(
+            builder(task, x.shape[1:], outputs, epochs * len(x) // task.batch),
+            x,
+            y,
+            methods={name: DEFAULTS[name](name="penalty") for name in names},
+            seeds=seeds,
+            monitor="score" if task.metric in METRICS else "accuracy",
+            directory=options.output / options.split / re.sub(r"\W+", "-", name),
+            validation_data=held_out,
+            validation_batch_size=1000,
+            validation_freq=epochs + 1,
+            batch_size=task.batch,
+            epochs=epochs,
+            class_weight=weights,
+            callbacks=[Penalties((x[:256].astype("float32"), y[:256]))],
+            verbose=0,
+        )
+
+    result = compare(options.layers, range(options.seeds))
+    baseline = [record for record in result.records if record["method"] == "baseline"]
+    row, penalties = [name, f"{100 * np.mean([record['score'] for record in baseline]):.1f}"], {}
+    limit = 2 if task.metric == "recall" else 0.5
+    for layer in options.layers:
+        gains, mark = 100 * result.differences(layer), ""
+        if gains.mean() < -limit:
+            gains, mark = 100 * compare([layer], FRESH_SEEDS).differences(layer), "†"
+        cell = tables.cell(gains) + mark
+        row.append(f"**{cell}**" if gains.mean() < -limit else cell)
+        trained = [record for record in result.records if record["method"] == layer]
+        penalties[layer] = [
+            np.mean([record["history"][layer][-1] for record in runs])
+            for runs in (baseline, trained)
+        ]
+    return row, penalties
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "--data", type=Path, required=True, help="holds mnist.npz, fashion_mnist.npz, cifar10.npz"
+    )
+    parser.add_argument("--tasks", nargs="+", choices=HAZARDS, default=list(HAZARDS), metavar="")
+    parser.add_argument("--layers", nargs="+", choices=DEFAULTS, default=list(DEFAULTS))
+    parser.add_argument("--split", choices=["validation", "test"], default="test")
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--output", type=Path, default=Path("runs/harm"))
+    options = parser.parse_args(arguments)
+    warnings.filterwarnings("ignore", ".*skipped")  # some tasks are there to cause that
+
+    print(tables.markdown([["Task", "None", *options.layers]]))
+    penalties = []
+    for name in options.tasks:
+        row, values = measure(name, options)
+        penalties.append(values)
+        print(f"| {' | '.join(row)} |", flush=True)
+    print("\n† On 20 fresh seeds, as the first ones fell below the limit. Bold is harm.\n")
+    for layer in options.layers:
+        without, trained = np.transpose([values[layer] for values in penalties])
+        change = np.median((trained - without) / np.abs(without).clip(1e-12))
+        print(
+            f"{layer} lowered its own penalty on {(trained < without).sum()} of {len(trained)} "
+            f"tasks, by a median of {-change:.0%}."
+        )
+
+
+if __name__ == "__main__":
+    main()

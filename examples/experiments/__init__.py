@@ -1,1 +1,0 @@
-"""Data, networks and the runner that the reproduction and the accuracy benchmark share."""
