@@ -10,8 +10,8 @@ import keras
 from keras.optimizers import Optimizer
 
 ADVICE = (
-    "To copy the baseline's compile arguments, its custom metrics and schedules must be decorated "
-    "with `keras.saving.register_keras_serializable()`."
+    "A model's compile arguments can be copied only if its custom metrics and learning rates are "
+    "decorated with `keras.saving.register_keras_serializable()`, and are not lambdas."
 )
 
 

@@ -37,6 +37,7 @@ class Call:
 class Flow:
     calls: list[Call] = field(default_factory=list)  # in the order in which they end
     outputs: list[Call | None] = field(default_factory=list)  # None where the maker is unknown
+    shapes: list[Any] = field(default_factory=list)  # of the outputs of a run
     counts: Counter[int] = field(default_factory=Counter)
 
     def add(self, layer: Any, outputs: Any, parents: list[Call]) -> Call:
@@ -80,4 +81,5 @@ def of_run(records: list[Record], outputs: Any) -> Flow:
         parents = [makers[id(tensor)] for tensor in flatten(inputs) if id(tensor) in makers]
         makers.update(dict.fromkeys(map(id, flatten(results)), flow.add(layer, results, parents)))
     flow.outputs = [makers.get(id(tensor)) for tensor in flatten(outputs)]
+    flow.shapes = [tuple(tensor.shape) for tensor in flatten(outputs)]
     return flow

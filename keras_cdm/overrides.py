@@ -46,4 +46,5 @@ def _view_class(model_class: type) -> type:
     members["make_train_function"] = make_train_function
     # As a subclass of keras.Model, this comes after the model's classes and before Keras's.
     stock = type("Stock", (keras.Model,), members)
-    return type(model_class.__name__, (model_class, stock), {"__slots__": ("trainer", "asked")})
+    own = {"__slots__": ("trainer", "asked"), "__class__": property(lambda _: model_class)}
+    return type(model_class.__name__, (model_class, stock), own)

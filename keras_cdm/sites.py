@@ -83,27 +83,43 @@ def named(model: keras.Model, name: str, flow: Flow | None) -> Site:
     return Site(name, layer, makers=tuple(calls))
 
 
+def renamed(model: keras.Model, name: str, position: int) -> str:
+    """The name of a saved site, in the loaded model."""
+    path = list(graphs.walk(model))[position][0]
+    stem = name.removesuffix(INPUT)
+    return name if path.endswith("/" + stem.lstrip("/")) else path + name.removeprefix(stem)
+
+
 def find_heads(flow: Flow, target: int) -> list[Call]:
     """The last calls with weights on the way to an output."""
     output = flow.outputs[target]
     heads = [call for call in output.upstream(False) if call.weighted] if output else []
-    if heads:
+    if heads or not flow.shapes:
         return heads
-    # The model's own code made the output. Take the layers whose results no other layer took.
+    # The model's own code made the output. Of the layers whose results no other layer took, those
+    # with its number of classes can have led to it.
     weighted = [call for call in flow.calls if call.weighted]
     taken = {up for call in weighted for parent in call.parents for up in parent.upstream(False)}
-    ends = [call for call in weighted if call not in taken]
-    return ends if len(flow.outputs) > 1 else [c for c in ends if c.shape[1:] == ends[-1].shape[1:]]
+    ends, classes = (
+        [call for call in weighted if call not in taken],
+        (1, *flow.shapes[target][1:])[-1],
+    )
+    if heads := [call for call in ends if call.shape[-1] == classes]:
+        return heads
+    raise _no_single_site([call.layer.name for call in ends])
+
+
+def _no_single_site(candidates: list[str]) -> ValueError:
+    return ValueError(
+        "Expected one last layer with weights, to penalise what enters it. Received: the "
+        f"candidates {sorted(set(candidates))}. Name the sites: `attach(model, {{site: regularizer}})`."
+    )
 
 
 def before_head(heads: list[Call], from_graph: bool) -> Site:
     """What enters the head, as it would be without Dropout."""
     if len({id(head.layer) for head in heads}) != 1:
-        candidates = sorted({head.layer.name + INPUT for head in heads})
-        raise ValueError(
-            "Expected one last layer with weights, to penalise what enters it. Received: the "
-            f"candidates {candidates}. Name the sites: `attach(model, {{site: regularizer}})`."
-        )
+        raise _no_single_site([head.layer.name + INPUT for head in heads])
     if len(heads) > 1:  # one head, on several towers
         makers = tuple(parent for head in heads for parent in head.parents[:1]) * from_graph
         return Site(heads[0].layer.name + INPUT, heads[0].layer, True, makers=makers)
@@ -122,9 +138,10 @@ def before_head(heads: list[Call], from_graph: bool) -> Site:
 
 
 def _passes_on(call: Call) -> bool:
-    kinds = (layers.Flatten, layers.Reshape, layers.Identity, layers.Activation, layers.ReLU)
-    pooling = "Pooling" in type(call.layer).__name__
-    return isinstance(call.layer, (*_NOISE, *kinds)) or pooling and not call.weighted
+    """Whether it is one of Keras's own weightless layers of one input, which we can call again."""
+    module = type(call.layer).__module__
+    simple = module.startswith("keras.") and ".layers." in module and ".merging." not in module
+    return simple and not call.weighted or isinstance(call.layer, _NOISE)
 
 
 def _channel_axis(call: Call) -> int | None:

@@ -4,11 +4,12 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
+from itertools import zip_longest
 from typing import Any
 
 import keras
 
-from keras_cdm import backend, graphs, overrides
+from keras_cdm import backend, compiling, graphs, overrides, sites
 from keras_cdm.backend import Tensor
 from keras_cdm.layers import Regularization, serializable
 from keras_cdm.wiring import Wiring
@@ -16,7 +17,8 @@ from keras_cdm.wiring import Wiring
 # Keras's training step hands a model `x` alone, so the targets ride along under these keys.
 _INPUTS, _LABELS, _WEIGHTS = "keras_cdm_inputs", "keras_cdm_labels", "keras_cdm_weights"
 # What `compile` and `fit` leave on a model. The trainer has its own.
-_TRAINING_STATE = ("optimizer", "loss", "history", "stop_", "train_", "test_", "predict_", "ddp_")
+_TRAINING_STATE = {"optimizer", "loss", "history", "stop_training", "stop_evaluating"}
+_TRAINING_STATE |= {"stop_predicting", "train_function", "test_function", "predict_function"}
 
 
 def _as_the_model_does(name: str) -> Callable[..., Any]:
@@ -128,6 +130,10 @@ class AttachedModel(keras.Model):
 
     @functools.wraps(keras.Model.fit)
     def fit(self, *args: Any, **kwargs: Any) -> Any:
+        if self.original.compiled and not self.compiled:
+            raise ValueError(
+                f"Call `compile` on the model that `attach` returned. {compiling.ADVICE}"
+            )
         for callback in keras.tree.flatten(kwargs.get("callbacks")):
             if (
                 isinstance(callback, keras.callbacks.ModelCheckpoint)
@@ -213,7 +219,10 @@ class AttachedModel(keras.Model):
 
     def __getattr__(self, name: str) -> Any:
         if self._is_the_originals(name):
-            return getattr(self.original, name)
+            value = getattr(self.original, name)
+            if inspect.ismethod(value) and value.__self__ is self.original:  # it may call `fit`
+                return functools.partial(value.__func__, overrides.view(self.original, self))
+            return value
         if hasattr(super(), "__getattr__"):  # torch keeps modules outside `__dict__`
             return super().__getattr__(name)
         raise AttributeError(f"'{type(self).__name__}' object has no attribute {name!r}")
@@ -227,7 +236,8 @@ class AttachedModel(keras.Model):
     def _is_the_originals(self, name: str) -> bool:
         return (
             "_wiring" in vars(self)
-            and not name.startswith(("_", "penalties", *_TRAINING_STATE))
+            and not name.startswith("_")
+            and name not in {"penalties", *_TRAINING_STATE}
             and name not in vars(self)
             and not hasattr(type(self), name)
             and hasattr(self.original, name)
@@ -272,6 +282,7 @@ class AttachedModel(keras.Model):
             "model": original,
             "regularizers": keras.saving.serialize_keras_object(list(by_name.values())),
             "sites": [[site, layer.name] for site, layer in self._wiring.regularizers.items()],
+            "positions": self._wiring.positions(),
             "target": self._wiring.target,
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
         }
@@ -284,8 +295,14 @@ class AttachedModel(keras.Model):
         if not model.built and config["model"].get("build_config"):
             model.build_from_config(config["model"]["build_config"])  # Keras 3.16 would do it later
         by_name = {layer.name: layer for layer in layers}
-        regularizers = {site: by_name[name] for site, name in config["sites"]}
-        return cls(model, regularizers, config["target"], config.get("dtype"))
+        regularizers = {
+            site if position is None else sites.renamed(model, site, position): by_name[name]
+            for (site, name), position in zip_longest(config["sites"], config.get("positions", []))
+        }
+        # Format 1 has no policy, but its regularizers were made under the trainer's.
+        return cls(
+            model, regularizers, config["target"], config.get("dtype", layers[0].dtype_policy)
+        )
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         keras.Model.compile(self, **keras.saving.deserialize_keras_object(config))

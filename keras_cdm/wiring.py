@@ -29,7 +29,6 @@ class Wiring:
         self.needs_target = any(r.needs_labels or k is None for k, r in regularizers.items())
         self.added: list[Tensor] = []  # the latest step's penalties
         graph = flow.of_graph(model) if graphs.has_graph(model) else None
-        self.built = all(layer.built for layer in [model, *dict(graphs.walk(model)).values()])
         self.input_names = graphs.input_names(model) if graph else []
         self.output_names = graphs.output_names(model) if graph else []
 
@@ -60,11 +59,18 @@ class Wiring:
             for key, regularizer in self.regularizers.items()
         }
 
+    def positions(self) -> list[int | None]:
+        """Of each named site's layer, as loading renames a subclassed model's layers."""
+        layers = [layer for _, layer in graphs.walk(self.model)]
+        return [
+            None if key is None else layers.index(self.sites[key].layer)
+            for key in self.regularizers
+        ]
+
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, list[tuple[Regularization, Any, Any]]]:
         """Run the model. Return its outputs, and each regularizer with its activations and mask."""
-        if not self.built:  # building may call a layer once more, which would be recorded
+        if not self.model.built:  # building may call a layer once more, which would be recorded
             self.model(keras.tree.map_structure(_symbolic, inputs), **kwargs)
-            self.built = True
         searching = len(self.sites) < len(self.regularizers)
         layers = [site.layer for site in self.sites.values()]
         if searching:

@@ -235,6 +235,8 @@ def test_an_unfinished_seed_of_a_stream_starts_again(tmp_path, trainings):
     result = compare(x=Noisy(), y=None, directory=tmp_path)
     assert trainings == [("baseline", 1), ("same", 1)] and result.gains["same"] == (0, 0, 0)
     assert "Earlier runs were reused" in str(result)
+    compare(x=Noisy(), y=None, directory=tmp_path, methods={"other": SAME["same"]})
+    assert compare(x=Noisy(), y=None, directory=tmp_path).gains["same"] == (0, 0, 0)
 
 
 def test_errors_come_before_any_training(trainings):
@@ -256,3 +258,82 @@ def test_errors_come_before_any_training(trainings):
         with pytest.raises((TypeError, ValueError), match=message):
             compare(**options)
     assert not trainings
+
+
+def test_nothing_passes_from_one_run_to_the_next():
+    def schedule_free():  # its state starts as a copy of the weights
+        model = build()
+        model.compile(keras.optimizers.ScheduleFreeAdamW(0.01), LOSS)
+        return model
+
+    class Meddling(keras.callbacks.Callback):
+        def on_train_end(self, logs=None):
+            self.model.optimizer.weight_decay = 9.0
+
+    for maker, callback in [(schedule_free, []), (build, Meddling())]:
+        later = compare(maker, seeds=range(1, 3), callbacks=callback)
+        assert later.gains["same"] == (0, 0, 0)
+        assert scores(later)[0] == scores(compare(maker, callbacks=callback))[1]
+
+
+def test_metrics_keep_their_names_from_build_to_build():
+    def binary():
+        model = keras.Sequential([keras.Input((6,)), layers.Dense(8), layers.Dense(1, "sigmoid")])
+        model.compile("sgd", "bce", metrics=[keras.metrics.AUC(curve="PR"), keras.metrics.AUC()])
+        return model
+
+    steer = keras_cdm.FactorScheduler(lambda *_: 3.0)
+    data = {"y": Y[:32] % 2, "validation_data": (X, Y % 2)}
+    result = compare(binary, **data, methods={"ours": cdm()}, monitor="auc_1", callbacks=[steer])
+    assert all("auc_1" in record["history"] for record in result.records)
+    assert result.records[-1]["history"]["val_auc_1"] == [
+        pytest.approx(result.records[-1]["score"])
+    ]
+    assert result.records[-1]["history"]["cdm_factor"] == [3]
+
+
+@pytest.mark.parametrize("monitor", [None, "a_loss"])
+def test_several_outputs(monitor):
+    def two_heads(loss=LOSS):
+        inputs = keras.Input((6,))
+        model = keras.Model(
+            inputs, [layers.Dense(3, "softmax", name=name)(inputs) for name in "ab"]
+        )
+        return recompiled(model, loss)
+
+    def recompiled(model, loss):
+        model.compile(keras.optimizers.SGD(0.0), [loss, LOSS], metrics=["accuracy", None])
+        return model
+
+    data = {"y": [Y[:32], Y[:32]], "validation_data": (X, [Y, Y]), "monitor": monitor}
+    smoothed = {"smoothed": lambda model: recompiled(model, methods.SmoothedSparse(0.5))}
+    result = compare(two_heads, **data, methods=smoothed)
+    assert result.monitor == (monitor or "a_accuracy") and result.gains["smoothed"] == (0, 0, 0)
+
+
+def test_the_notes_say_what_was_not_varied(monkeypatch):
+    monkeypatch.setattr(methods, "FACTORS", ())
+    monkeypatch.setattr(methods, "SMOOTHINGS", (0.1,))
+    fixed = keras.callbacks.LearningRateScheduler(lambda epoch, rate: 0.01)
+    result = compare(
+        lambda: keras.utils.set_random_seed(7) or build(), methods=None, callbacks=[fixed]
+    )
+    assert "changed nothing" in result.notes[0] and "same initial weights" in result.notes[-1]
+
+
+def test_a_directory_notices_settings_that_no_config_shows(tmp_path):
+    settings = {"rate": 0.1}
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch, rate: settings["rate"])
+
+    def subclassed(rate):
+        model = Subclassed()
+        model.dropout.rate = rate
+        model.compile("sgd", LOSS)
+        return model
+
+    compare(lambda: subclassed(0.1), callbacks=[schedule], directory=tmp_path)
+    with pytest.raises(ValueError, match="other settings.*baseline"):
+        compare(lambda: subclassed(0.2), callbacks=[schedule], directory=tmp_path)
+    settings["rate"] = 0.2
+    with pytest.raises(ValueError, match="other settings: arguments"):
+        compare(lambda: subclassed(0.1), callbacks=[schedule], directory=tmp_path)

@@ -35,6 +35,10 @@ def test_the_default_is_the_recommended_regularizer_before_the_head():
     "between, clean",
     [
         ([layers.Flatten, layers.Dropout], layers.Flatten),
+        (
+            [layers.Dropout, layers.Flatten, layers.LeakyReLU],
+            lambda: lambda x: ops.leaky_relu(layers.Flatten()(x), 0.3),
+        ),
         ([layers.Dropout, layers.Flatten], layers.Flatten),
         (
             [layers.SpatialDropout1D, layers.GlobalMaxPooling1D, layers.Dropout],
@@ -183,3 +187,31 @@ def test_keras_applications(family):
     index = model.layers.index(model.get_layer(site))
     assert isinstance(model.layers[index + 1], layers.Dropout)
     assert sum(bool(layer.weights) for layer in model.layers[index + 1 :]) == 1
+
+
+def test_a_side_branch_of_a_subclassed_model_is_not_its_head():
+    class Branching(keras.Model):
+        def __init__(self, classes):
+            super().__init__()
+            self.parts = [layers.Dense(units) for units in (8, classes, 5, 6)]
+
+        def call(self, x):
+            hidden = self.parts[0](x)
+            logits = self.parts[1](hidden)
+            self.add_loss(ops.mean(self.parts[3](self.parts[2](hidden)) ** 2))
+            return ops.softmax(logits[:, :3])
+
+    model = Branching(3)
+    assert_penalises(keras_cdm.attach(model, cdm()), X, model.parts[0](X))
+    with pytest.raises(ValueError, match="candidates"):
+        seen_by(keras_cdm.attach(Branching(4), cdm()), X)
+
+
+def test_a_named_site_survives_the_new_names_of_a_loaded_model(tmp_path):
+    model = Subclassed()
+    model(X)
+    site = model.dropout.name + ":input"
+    keras_cdm.attach(model, {site: cdm()}).save(tmp_path / "trainer.keras")
+    loaded = keras.saving.load_model(tmp_path / "trainer.keras")
+    assert loaded.dropout.name != model.dropout.name
+    assert_close(seen_by(loaded, X), seen_by(keras_cdm.attach(model, {site: cdm()}), X))

@@ -175,6 +175,9 @@ def test_overridden_fit_and_attributes_reach_the_trainer():
         def fit(self, x, y, **kwargs):
             return super().fit(x * self.scale, y, **kwargs)
 
+        def learn(self):
+            return fit(self)
+
     model, plain = classifier(), compiled(attached())
     model = Halving(model.input, model.output)
     model.scale = 1.0
@@ -182,6 +185,7 @@ def test_overridden_fit_and_attributes_reach_the_trainer():
     trainer.scale = 0.5
     assert model.scale == trainer.scale and trainer.input_shape == (None, 6)
     assert fit(trainer) == fit(plain, X / 2)
+    assert trainer.learn() == fit(plain, X / 2)
 
 
 @pytest.mark.skipif(BACKEND != "jax", reason="Keras cannot fit such layers elsewhere")

@@ -9,6 +9,7 @@ import pickle
 import random
 import shutil
 import sys
+import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -45,6 +46,7 @@ def count(data: Any) -> int:
 
 class Arrays:
     paired = repeatable = True
+    name = None  # of a recording
 
     def __init__(self, data: Any) -> None:
         self.data = keras.utils.unpack_x_y_sample_weight(data)
@@ -80,17 +82,18 @@ class Stream:
         if steps is None and _endless(source):
             raise ValueError(
                 "Expected data that ends and can be read again. Received an endless dataset or a "
-                "generator. Give `steps_per_epoch`, or `validation_steps`."
+                "generator. Give `steps_per_epoch`, or `validation_steps`; test data must end."
             )
         folder.mkdir()
         limit = min(DISK_BYTES, DISK_SHARE * shutil.disk_usage(folder).free) / max(epochs, 1)
         self.paired = self._record(0, limit)
-        self.played = False
+        self.played, self.name = False, ""
 
     def restart(self) -> None:
         """Forget the recording, unless nothing has used it, so that a new seed has new batches."""
         if self.played:
             self.offsets.clear()
+        self.name = uuid.uuid4().hex[:8]
         self.begin_epoch(0)
 
     def begin_epoch(self, epoch: int) -> None:

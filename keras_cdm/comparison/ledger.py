@@ -66,7 +66,7 @@ def contents(feed: Feed | None) -> Any:
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(repr(_plain(value, depth=6)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(_plain(value, depth=12)).encode()).hexdigest()[:16]
 
 
 def _plain(value: Any, depth: int) -> Any:
@@ -74,10 +74,12 @@ def _plain(value: Any, depth: int) -> Any:
     plain = functools.partial(_plain, depth=depth - 1)
     if value is None or isinstance(value, bool | int | float | str | bytes):
         return value
+    if depth == 0:
+        return type(value).__name__
     if isinstance(value, dict):
-        return sorted((str(key), _plain(item, depth)) for key, item in value.items())
+        return sorted((str(key), plain(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return [_plain(item, depth) for item in value]
+        return list(map(plain, value))
     if isinstance(value, set | frozenset | os.PathLike):
         return str(value) if isinstance(value, os.PathLike) else sorted(map(repr, value))
     if hasattr(value, "shape") and hasattr(value, "__array__"):
@@ -87,14 +89,16 @@ def _plain(value: Any, depth: int) -> Any:
         data = pickle.dumps(array.astype(str)) if array.dtype == object else array.tobytes()
         return array.shape, hashlib.sha256(data).hexdigest()
     if isinstance(value, CodeType):
-        return value.co_code, value.co_names, _plain(value.co_consts, depth)
-    if depth == 0 or isinstance(value, keras.Layer):  # configs speak for layers
-        return type(value).__name__
+        return value.co_code, value.co_names, plain(value.co_consts)
+    if isinstance(value, keras.Layer):  # a config says nothing of a user's own code
+        own = not type(value).__module__.startswith("keras")
+        return type(value).__name__, own and plain([type(value).__init__, type(value).call])
     if isinstance(value, FunctionType):
-        # Lists and the like in a closure are more often logs than settings.
+        # A list in a closure is more often a log than a setting.
         captured = [cell.cell_contents for cell in value.__closure__ or ()]
         captured += [value.__globals__.get(name) for name in value.__code__.co_names]
-        settings = [x for x in captured if isinstance(x, int | float | str | tuple | FunctionType)]
+        kinds = (int, float, str, tuple, dict, np.ndarray, FunctionType)
+        settings = [x for x in captured if isinstance(x, kinds)]
         return plain([value.__code__, value.__defaults__, settings])
     if isinstance(value, functools.partial):
         return plain([value.func, value.args, value.keywords])

@@ -45,6 +45,11 @@ def given(name: Any, method: Any) -> Method:
 
 def usual(model: keras.Model) -> tuple[list[Method], list[str]]:
     """The recommended regularizer and label smoothing, with notes on what was left out."""
+    if len(getattr(model, "outputs", [])) > 1:
+        raise ValueError(
+            "A model with several outputs needs `methods`, such as "
+            '`{"ours": lambda model: keras_cdm.attach(model, target="name")}`.'
+        )
     methods = [
         given(f"log-det, factor {factor}", LogDetCDMRegularization(factor))._replace(
             family="log-det"

@@ -67,7 +67,8 @@ class Comparison:
         verdicts: For each method, "helps", "harms" or "cannot tell".
         best: The name of the best method among those that help, or None.
         records: One dict for each run: its `method`, `rate` (times the baseline's learning rate),
-            `seed`, `score`, `test_score`, `diverged`, `seconds_per_step` and `history`.
+            `seed`, `batches` (which recording of a pipeline),
+            `score`, `test_score`, `diverged`, `seconds_per_step` and `history`.
     """
 
     def __init__(
@@ -183,4 +184,6 @@ class Comparison:
 
 
 def _number(value: Any, sign: str = "") -> str:
+    if math.isnan(value):
+        return "none"
     return f"{value:{sign}.4f}" if value == 0 or 1e-4 <= abs(value) < 1e4 else f"{value:{sign}.2g}"

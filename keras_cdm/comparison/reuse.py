@@ -2,7 +2,6 @@
 
 import json
 import re
-from typing import Any, NamedTuple
 
 import keras
 
@@ -18,23 +17,16 @@ def describe(model: keras.Model) -> str:
     try:
         config = keras.saving.serialize_keras_object(model)
     except (TypeError, NotImplementedError):
-        config = {"module": type(model).__module__, "layers": [p for p, _ in graphs.walk(model)]}
+        config = {"module": type(model).__module__}
     text = json.dumps(config, default=lambda value: type(value).__name__)
     return re.sub(r'_\d+(?=")|"shared_object_id": \d+', "", text)
-
-
-class _Kept(NamedTuple):
-    model: keras.Model
-    description: str
-    optimizer_state: list[Any]
-    frozen: list[bool]
 
 
 class Pool:
     """Keeps one trained model for each family of methods."""
 
     def __init__(self) -> None:
-        self.kept: dict[str, _Kept] = {}
+        self.kept: dict[str, keras.Model] = {}
 
     def like(self, fresh: keras.Model, family: str) -> keras.Model:
         """Return `fresh`, or an earlier model of the same config that now has its state."""
@@ -43,34 +35,27 @@ class Pool:
             or fresh.count_params() > LARGEST
         ):
             return fresh
-        description = describe(fresh)
+        description = _without_variables(describe(fresh))
         modules = re.findall(r'"module": "?(\w+)', description)
         # A user's own class or function may hold state that neither config nor variables show.
         if "__lambda__" in description or not all(name.startswith("keras") for name in modules):
             return fresh
-        # These two numbers are variables, so that compiled code does not depend on them.
-        description = re.sub(
-            r'"learning_rate": [\d.e-]+|"factor": [\d.e-]+(?=, "data_f)', "", description
-        )
         for layer in regularizers_of(fresh):
             layer.changed_factor.assign(layer.factor)
+        if not fresh.optimizer.built:
+            fresh.optimizer.build(fresh.trainable_variables)
 
         kept = self.kept.get(family)
-        if kept is None or (kept.description, kept.frozen) != (description, _frozen(kept.model)):
-            if not fresh.optimizer.built:
-                fresh.optimizer.build(fresh.trainable_variables)
-            state = [variable.numpy() for variable in fresh.optimizer.variables]
-            self.kept[family] = _Kept(fresh, description, state, _frozen(fresh))
+        # It is described anew, as a callback may have changed it.
+        if kept is None or _without_variables(describe(kept)) != description:
+            self.kept[family] = fresh
             return fresh
-        for old, new in zip(kept.model.variables, fresh.variables, strict=True):
+        states = (model.variables + model.optimizer.variables for model in (kept, fresh))
+        for old, new in zip(*states, strict=True):
             old.assign(new.numpy())
-        for old, value in zip(kept.model.optimizer.variables, kept.optimizer_state, strict=True):
-            old.assign(value)
-        if isinstance(rate := fresh.optimizer.learning_rate, keras.Variable):
-            kept.model.optimizer.learning_rate = rate.numpy()
-        return kept.model
+        return kept
 
 
-def _frozen(model: keras.Model) -> list[bool]:
-    """A callback may have frozen layers since."""
-    return [variable.trainable for variable in model.variables]
+def _without_variables(description: str) -> str:
+    """Compiled code reads a plain learning rate and a regularizer's factor from variables."""
+    return re.sub(r'"learning_rate": [\d.e-]+|"factor": [\d.e-]+(?=, "data_f)', "", description)

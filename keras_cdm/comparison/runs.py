@@ -4,8 +4,10 @@ import copy
 import gc
 import json
 import random
+import re
 import time
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +16,7 @@ import keras
 import numpy as np
 
 from keras_cdm import backend, compiling
+from keras_cdm.callbacks import FactorScheduler, regularizers_of
 from keras_cdm.comparison.feeds import Feed
 from keras_cdm.comparison.methods import Method, scale_rate
 from keras_cdm.comparison.reuse import Pool
@@ -30,6 +33,7 @@ def make(build: Callable[[], keras.Model], method: Method, seed: int) -> keras.M
             "`build` must return a compiled model: call `model.compile(...)` in it. "
             f"Received: {baseline!r}"
         )
+    _steady_names(baseline)
     model = method.apply(baseline)
     if not (isinstance(model, keras.Model) and model.compiled):
         raise ValueError(
@@ -41,6 +45,19 @@ def make(build: Callable[[], keras.Model], method: Method, seed: int) -> keras.M
     if method.rate != 1:
         scale_rate(model.optimizer, method.rate)
     return model
+
+
+def _steady_names(model: keras.Model) -> None:
+    """Each build's `AUC()` has a new name, auc_1, auc_2, …, which monitors would not find."""
+    options, counts, renamed = compiling.arguments(model) or {}, Counter[str](), False
+    for metric in keras.tree.flatten([options.get("metrics"), options.get("weighted_metrics")]):
+        stem = re.sub(r"_\d+$", "", getattr(metric, "name", ""))
+        if stem.replace("_", "") == type(metric).__name__.lower():
+            name = f"{stem}_{counts[stem]}" if counts[stem] else stem
+            renamed, metric.name = renamed or name != metric.name, name
+            counts[stem] += 1
+    if renamed:
+        keras.Model.compile(model, **{**options, "optimizer": model.optimizer})
 
 
 @dataclass
@@ -57,7 +74,9 @@ class Runner:
         fresh = make(self.build, method, seed)
         model = self.pool.like(fresh, method.family)
         arguments = {**self.fit_arguments, **self.train.arguments(), "verbose": 0}
-        callbacks = copy.deepcopy(list(arguments.pop("callbacks", None) or []))
+        callbacks = copy.deepcopy(arguments.pop("callbacks"))
+        if not any(regularizers_of(model)):
+            callbacks = [each for each in callbacks if not isinstance(each, FactorScheduler)]
         if callbacks:  # otherwise nothing reads the validation logs
             arguments["validation_data"] = self.validation.as_validation()
         self.train.begin_epoch(0)
@@ -72,13 +91,14 @@ class Runner:
             "method": method.name,
             "rate": method.rate,
             "seed": seed,
+            "batches": self.train.name,
             "score": score,
             "test_score": self.test and self.scorer(model, self.test),
             "diverged": not np.isfinite([score, *history.get("loss", [])]).all(),
             "seconds_per_step": min(clock.seconds, default=0.0),
             "history": json.loads(json.dumps(history, default=_to_list)),
         }
-        if not any(kept.model is model for kept in self.pool.kept.values()):
+        if model not in self.pool.kept.values():
             del model, fresh, clock, callbacks
             gc.collect()  # models hold cycles, and the next one needs their memory
         return record

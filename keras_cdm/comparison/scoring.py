@@ -1,11 +1,12 @@
 """Scores a trained model by one quantity that means the same for every method."""
 
+import contextlib
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_cdm.comparison.feeds import Arrays, Feed, count, to_numpy
+from keras_cdm.comparison.feeds import Arrays, Feed, count, map_arrays, to_numpy
 
 
 class Scorer:
@@ -32,10 +33,12 @@ class Scorer:
         self.step = 1 / sum(count(batch) for batch in feed.batches()) if counts else 0.0
 
         self.judge = None
-        if self.name == "loss" and (loss := vars(baseline).get("loss")) is not None:
+        outputs = getattr(baseline, "output_names", None)
+        losses = ["loss", *(f"{output}_loss" for output in outputs or [])]
+        if self.name in losses and (loss := vars(baseline).get("loss")) is not None:
             # A model without layers: the baseline's loss, and nothing that a method adds to it.
             self.judge = keras.Model()
-            self.judge.output_names = getattr(baseline, "output_names", None)
+            self.judge.output_names = outputs
             weights = baseline.get_compile_config().get("loss_weights")
             self.judge.compile(None, loss, keras.saving.deserialize_keras_object(weights))
 
@@ -54,7 +57,9 @@ class Scorer:
             outputs = (
                 model.predict(x, self.batch_size, verbose=0) if whole else model.predict_on_batch(x)
             )
-            losses.append(float(self.judge.compute_loss(None, y, outputs, weights)))
+            self.judge.reset_metrics()
+            total = self.judge.compute_loss(None, map_arrays(np.asarray, y), outputs, weights)
+            losses.append(float({**self.judge.get_metrics_result(), "loss": total}[self.name]))
             sizes.append(count(x))
         return float(np.average(losses, weights=sizes))
 
@@ -67,14 +72,17 @@ class Scorer:
 
 def _direction(model: keras.Model, name: str) -> int:
     """Keras knows which way its metrics are better, and shows it only through callbacks."""
-    probe = keras.callbacks.EarlyStopping(name, patience=2)
-    probe.set_model(model)
-    try:
-        probe.on_train_begin()
-        for value in (0, 1):
-            probe.on_epoch_end(value, {name: value})
-    except ValueError:
-        raise ValueError(
-            f'Cannot tell which way {name!r} is better. Pass `monitor=({name!r}, "max")`, or "min".'
-        ) from None
-    return 1 if probe.best == 1 else -1
+    if "accuracy" in name:
+        return 1
+    outputs = getattr(model, "output_names", None) or []
+    for bare in [name, *(name.removeprefix(f"{output}_") for output in outputs)]:
+        probe = keras.callbacks.EarlyStopping(bare, patience=2)
+        probe.set_model(model)
+        with contextlib.suppress(ValueError):
+            probe.on_train_begin()
+            for value in (0, 1):
+                probe.on_epoch_end(value, {bare: value})
+            return 1 if probe.best == 1 else -1
+    raise ValueError(
+        f'Cannot tell which way {name!r} is better. Pass `monitor=({name!r}, "max")`, or "min".'
+    )

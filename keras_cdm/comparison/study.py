@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 import keras_cdm
-from keras_cdm import backend, checks
+from keras_cdm import backend, checks, graphs
 from keras_cdm.comparison import feeds, ledger, reuse, runs
 from keras_cdm.comparison.feeds import Arrays, Feed, Stream
 from keras_cdm.comparison.methods import BASELINE, RATES, UNCHANGED, Method, given, usual
@@ -61,10 +61,12 @@ def compare(
     (Gain(mean=0.0, low=0.0, high=0.0), None)
     """
     seeds = seeds if isinstance(seeds, range) else range(checks.integer("seeds", seeds, minimum=2))
+    callbacks = keras.tree.flatten(fit_arguments.get("callbacks") or [])
+    fit_arguments["callbacks"] = callbacks
     _check(build, methods, seeds, fit_arguments)
     verbose = int(fit_arguments.pop("verbose", 1) != 0)
     baseline = runs.make(build, UNCHANGED, 0)
-    _require_new(baseline, runs.make(build, UNCHANGED, 0))
+    same_start = _same_start(baseline, runs.make(build, UNCHANGED, 1))
     candidates, notes = (
         usual(baseline) if methods is None else ([given(*m) for m in methods.items()], [])
     )
@@ -73,7 +75,7 @@ def compare(
     )
     # Making each method's model now finds what is wrong with it before any training.
     settings = {
-        f"method {m.name!r}": _identify(runs.make(build, m, 0), m.apply, directory)
+        f"method {m.name!r}": _identify(runs.make(build, m, 0), [build, m.apply], directory)
         for m in [UNCHANGED, *rates, *candidates]
     }
 
@@ -83,10 +85,12 @@ def compare(
         pool = reuse.Pool()
         batch_size = fit_arguments.get("validation_batch_size") or fit_arguments.get("batch_size")
         scorer = Scorer(pool.like(baseline, BASELINE), monitor, validation, batch_size)
+        if test is not None:
+            scorer(baseline, test)  # to find what is wrong with it now
         del baseline
         if directory is not None:
             book.require(settings | _settings(train, validation, test, scorer, fit_arguments))
-        notes += _caveats(train, resumed=bool(book.records))
+        notes += _caveats(train, bool(book.records), same_start)
         runner = runs.Runner(build, train, validation, test, scorer, fit_arguments, pool)
         stages = bool(rates) + 1
         total = len(seeds) * (len(rates) + len(candidates) + (1 if train.repeatable else stages))
@@ -99,7 +103,7 @@ def compare(
             rows = study.measure([UNCHANGED, *rates])
             against = dict.fromkeys(RATES, BASELINE)
             reference = max([UNCHANGED, *rates], key=lambda m: _mean(rows[m.name], scorer.sign))
-            notes.insert(0, _rate_note(reference))
+            notes.insert(0, _rate_note(reference, rows))
         if rates and not train.repeatable:  # its first runs were on another recording
             reference = reference._replace(name=f"{reference.name}, again")
         rows |= study.measure([reference, *(m._replace(rate=reference.rate) for m in candidates)])
@@ -119,7 +123,9 @@ class _Study:
         for seed in self.seeds:
             missing = [m for m in methods if (m.name, m.rate, seed) not in records]
             # A recording does not outlive the call, so a seed's runs are all made, or none.
-            plan.append(methods if missing and not train.repeatable else missing)
+            recordings = {records.get((m.name, m.rate, seed), {}).get("batches") for m in methods}
+            whole = not train.repeatable and (missing or len(recordings) > 1)
+            plan.append(methods if whole else missing)
         keys = {(m.name, m.rate, seed) for m in methods for seed in self.seeds}
         self.bar.target -= len(keys - self.seen) - sum(map(len, plan))
         self.seen |= keys
@@ -146,14 +152,13 @@ def _check(build: Any, methods: Any, seeds: range, fit_arguments: dict[str, Any]
         raise ValueError(
             "Methods are compared on held-out data. Give `validation_data` or `validation_split`."
         )
-    if any(
-        isinstance(c, keras.callbacks.BackupAndRestore)
-        for c in fit_arguments.get("callbacks") or []
-    ):
+    if any(isinstance(c, keras.callbacks.BackupAndRestore) for c in fit_arguments["callbacks"]):
         raise ValueError("`BackupAndRestore` would resume one run from another. Use `directory`.")
 
 
-def _require_new(first: keras.Model, second: keras.Model) -> None:
+def _same_start(first: keras.Model, second: keras.Model) -> bool:
+    """Whether the models of two seeds have equal weights. They must not share them."""
+
     def state(model: keras.Model) -> set[int]:
         return set(map(id, [model, model.optimizer, *model.trainable_weights]))
 
@@ -163,6 +168,8 @@ def _require_new(first: keras.Model, second: keras.Model) -> None:
             "optimizer, so each run would go on from the last. Make the layers, the backbone and "
             "the optimizer inside `build`."
         )
+    pairs = list(zip(first.weights, second.weights, strict=False))
+    return bool(pairs) and all(np.array_equal(a.numpy(), b.numpy()) for a, b in pairs)
 
 
 def _feeds(
@@ -204,12 +211,13 @@ def _feeds(
     return training, held_out, None if test is None else feed("test", test, "")
 
 
-def _identify(model: keras.Model, method: Callable[..., Any], directory: Any) -> str | None:
+def _identify(model: keras.Model, makers: list[Any], directory: Any) -> str | None:
     if directory is None:
         return None
-    return ledger.digest(
-        [reuse.describe(model), model.get_weights(), vars(model).get("loss"), method]
-    )
+    layers = [getattr(model, "original", model), *(layer for _, layer in graphs.walk(model))]
+    # A subclassed model's config does not hold those of its layers.
+    configs = map(reuse.describe, [model] if graphs.has_graph(layers[0]) else [model, *layers[1:]])
+    return ledger.digest([*configs, layers, model.get_weights(), vars(model).get("loss"), makers])
 
 
 def _settings(
@@ -224,18 +232,24 @@ def _settings(
     }
 
 
-def _caveats(train: Feed, resumed: bool) -> list[str]:
+def _caveats(train: Feed, resumed: bool, same_start: bool) -> list[str]:
     applies = {
         "A GPU sums in a random order, so equal methods differ a little.": backend.on_gpu(),
         "The batches were too large to record, so runs of one seed may have had "
         "different batches. That widens the intervals.": not train.paired,
-        "Earlier runs were reused. A dataset is recognised by its size alone, so give another "
-        "`directory` if its contents have changed.": resumed and not train.repeatable,
+        "Earlier runs were reused. A change inside a dataset, or in code that your functions call, "
+        "can go unnoticed: give another `directory` after one.": resumed,
+        "Every seed had the same initial weights, so the intervals do not cover their luck. Does "
+        "`build` set a seed?": same_start,
     }
     return [note for note, true in applies.items() if true]
 
 
-def _rate_note(best: Method) -> str:
+def _rate_note(best: Method, rows: dict[str, list[Record]]) -> str:
+    if len({str([record["history"].get("loss") for record in row]) for row in rows.values()}) == 1:
+        return (
+            "Scaling the learning rate changed nothing, so it is untested. Does a callback set it?"
+        )
     if best.name == BASELINE:
         return "Your learning rate was the best of three, and the other methods ran at it."
     return (
