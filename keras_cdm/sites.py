@@ -112,7 +112,8 @@ def find_heads(flow: Flow, target: int) -> list[Call]:
 def _no_single_site(candidates: list[str]) -> ValueError:
     return ValueError(
         "Expected one last layer with weights, to penalise what enters it. Received: the "
-        f"candidates {sorted(set(candidates))}. Name the sites: `attach(model, {{site: regularizer}})`."
+        f"candidates {sorted(set(candidates))}. Name the sites: "
+        "`attach(model, {site: regularizer})`."
     )
 
 

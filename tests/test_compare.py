@@ -100,6 +100,19 @@ def test_a_model_that_is_not_built_yet():
     assert np.abs(result.differences("idle")).max() < 1e-6
 
 
+def test_weights_from_the_backends_own_generator_are_paired_too():
+    def drawn():
+        model = build()
+        model.get_layer("hidden").bias.assign(keras.random.normal((12,)))
+        return model
+
+    result = compare(drawn, seeds=3, batch_size=12, class_weight={0: 1.0, 1: 2.0, 2: 1.0})
+    assert result.gains["same"] == (0, 0, 0)
+    assert scores(result)[1:] == scores(
+        compare(drawn, seeds=range(1, 3), batch_size=12, class_weight={0: 1.0, 1: 2.0, 2: 1.0})
+    )
+
+
 def test_reusing_compiled_models_changes_no_score(monkeypatch):
     def run():
         slower = keras.callbacks.ReduceLROnPlateau(patience=0, min_delta=9)

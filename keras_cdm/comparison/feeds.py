@@ -48,10 +48,16 @@ class Arrays:
     paired = repeatable = True
     name = None  # of a recording
 
-    def __init__(self, data: Any) -> None:
-        self.data = keras.utils.unpack_x_y_sample_weight(data)
+    def __init__(self, data: Any, batch_size: int | None = None, shuffle: bool = False) -> None:
+        """With a `batch_size`, it may batch the arrays itself."""
+        self.data, self.shuffle = keras.utils.unpack_x_y_sample_weight(data), shuffle
+        arrays = [x for x in keras.tree.flatten(self.data) if x is not None]
+        plain = all(isinstance(x, np.ndarray) and x.dtype.kind in "iuf" for x in arrays)
+        small = plain and sum(x.nbytes for x in arrays) < 1e8 and len(set(map(len, arrays))) == 1
+        own = small and keras.backend.backend() == "tensorflow"
+        self.dataset = self._as_dataset(batch_size) if batch_size and own else None
 
-    def restart(self) -> None:
+    def restart(self, seed: int) -> None:
         pass
 
     def begin_epoch(self, epoch: int) -> None:
@@ -59,7 +65,31 @@ class Arrays:
 
     def arguments(self) -> dict[str, Any]:
         """For `fit` or `evaluate`."""
+        if self.dataset is not None:
+            return {"x": self.dataset, "batch_size": None}
         return dict(zip(("x", "y", "sample_weight"), self.data, strict=True))
+
+    def reshuffle(self) -> None:
+        if self.dataset is not None and self.shuffle:
+            self.order.assign(np.random.permutation(count(self.data)))
+
+    def _as_dataset(self, batch_size: int) -> Any:
+        """On TensorFlow, a small network trains in less time than `fit` takes to make a dataset."""
+        import tensorflow as tf
+
+        size, options = count(self.data), tf.data.Options()
+        options.autotune.enabled = False
+        options.experimental_optimization.apply_default_optimizations = False
+        with tf.device("CPU"):
+            self.order = tf.Variable(np.arange(size))
+            arrays = map_arrays(tf.constant, keras.utils.pack_x_y_sample_weight(*self.data))
+
+        def batch(start: Any) -> Any:
+            rows = self.order[start : start + batch_size]
+            rows.set_shape([None if size % batch_size else batch_size])
+            return keras.tree.lists_to_tuples(map_arrays(lambda x: tf.gather(x, rows), arrays))
+
+        return tf.data.Dataset.range(0, size, batch_size).map(batch).with_options(options)
 
     def as_validation(self) -> Any:
         return keras.utils.pack_x_y_sample_weight(*self.data)
@@ -72,6 +102,7 @@ class Stream:
     """A tf.data dataset, a `PyDataset`, a `DataLoader` or a generator."""
 
     repeatable = False  # a second recording holds other batches
+    dataset = None
 
     def __init__(
         self, source: Any, steps: int | None, epochs: int, shuffle: bool, folder: Path
@@ -89,8 +120,9 @@ class Stream:
         self.paired = self._record(0, limit)
         self.played, self.name = False, ""
 
-    def restart(self) -> None:
+    def restart(self, seed: int) -> None:
         """Forget the recording, unless nothing has used it, so that a new seed has new batches."""
+        keras.utils.set_random_seed(seed)
         if self.played:
             self.offsets.clear()
         self.name = uuid.uuid4().hex[:8]
@@ -100,6 +132,9 @@ class Stream:
         self.epoch, self.played = epoch, True
         if self.paired and epoch not in self.offsets:
             self._record(epoch, np.inf)
+
+    def reshuffle(self) -> None:
+        pass
 
     def arguments(self) -> dict[str, Any]:
         return {"x": self.as_validation()}

@@ -24,9 +24,11 @@ from keras_cdm.comparison.scoring import Scorer
 from keras_cdm.penalty_log import IdlePenaltyWarning, idle_advice
 
 
-def make(build: Callable[[], keras.Model], method: Method, seed: int) -> keras.Model:
+def make(
+    build: Callable[[], keras.Model], method: Method, seed: int, lightly: bool = False
+) -> keras.Model:
     """A new model for the method, whose initial weights and dropout masks depend on the seed."""
-    keras.utils.set_random_seed(seed)
+    _set_seed(seed, lightly)
     baseline = build()
     if not (isinstance(baseline, keras.Model) and baseline.compiled and baseline.optimizer):
         raise ValueError(
@@ -45,6 +47,15 @@ def make(build: Callable[[], keras.Model], method: Method, seed: int) -> keras.M
     if method.rate != 1:
         scale_rate(model.optimizer, method.rate)
     return model
+
+
+def _set_seed(seed: int, lightly: bool) -> None:
+    """Setting TensorFlow's seed makes it optimise every graph again, so `lightly` does not."""
+    if not lightly:
+        keras.utils.set_random_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    backend.seed_loaders(seed)
 
 
 def _steady_names(model: keras.Model) -> None:
@@ -69,20 +80,28 @@ class Runner:
     scorer: Scorer
     fit_arguments: dict[str, Any]
     pool: Pool = field(default_factory=Pool)
+    light: dict[str, bool] = field(default_factory=dict)  # families that need no TensorFlow seed
 
     def run(self, method: Method, seed: int) -> dict[str, Any]:
-        fresh = make(self.build, method, seed)
+        lightly = self.light.get(method.family, False)
+        fresh = make(self.build, method, seed, lightly)
+        if self.train.dataset is not None and method.family not in self.light:
+            twin = make(self.build, method, seed, lightly=True).get_weights()
+            self.light[method.family] = all(map(np.array_equal, fresh.get_weights(), twin))
         model = self.pool.like(fresh, method.family)
+        if model not in self.pool.kept.values():  # only Keras's own layers are known to need none
+            self.light[method.family] = False
         arguments = {**self.fit_arguments, **self.train.arguments(), "verbose": 0}
         callbacks = copy.deepcopy(arguments.pop("callbacks"))
         if not any(regularizers_of(model)):
             callbacks = [each for each in callbacks if not isinstance(each, FactorScheduler)]
         if callbacks:  # otherwise nothing reads the validation logs
+            arguments.setdefault("validation_batch_size", self.fit_arguments.get("batch_size"))
             arguments["validation_data"] = self.validation.as_validation()
         self.train.begin_epoch(0)
         clock = _Clock(self.train, seed)
 
-        keras.utils.set_random_seed(seed)
+        _set_seed(seed, lightly and not callbacks)
         with warnings.catch_warnings():
             warnings.simplefilter("error", IdlePenaltyWarning)  # where no graph showed it before
             history = model.fit(**arguments, callbacks=[clock, *callbacks]).history
@@ -119,10 +138,10 @@ class _Clock(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self.feed.begin_epoch(epoch)
         # Before a model's first epoch, Keras may or may not draw a batch to look at.
-        seed = int(np.random.SeedSequence([self.seed, epoch]).generate_state(1)[0])
-        random.seed(seed)
-        np.random.seed(seed)
-        backend.seed_loaders(seed)
+        _set_seed(
+            int(np.random.SeedSequence([self.seed, epoch]).generate_state(1)[0]), lightly=True
+        )
+        self.feed.reshuffle()
         self.start = time.perf_counter()
 
     def on_test_begin(self, logs: Any = None) -> None:

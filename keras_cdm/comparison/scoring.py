@@ -67,7 +67,7 @@ class Scorer:
         size = {"batch_size": self.batch_size} if isinstance(feed, Arrays) else {}
         if not feed.paired:
             size = {"steps": feed.steps}  # type: ignore[union-attr]
-        return model.evaluate(**feed.arguments(), **size, verbose=0, return_dict=True)
+        return model.evaluate(**{**size, **feed.arguments()}, verbose=0, return_dict=True)
 
 
 def _direction(model: keras.Model, name: str) -> int:

@@ -131,8 +131,7 @@ class _Study:
         self.seen |= keys
         for seed, missing in zip(self.seeds, plan, strict=True):
             if missing:
-                keras.utils.set_random_seed(seed)
-                train.restart()
+                train.restart(seed)
             for method in missing:
                 self.book.add(self.runner.run(method, seed))
                 self.trained += 1
@@ -179,7 +178,9 @@ def _feeds(
 
     def feed(name: str, data: Any, steps: str, epochs: int = 1, shuffle: bool = False) -> Feed:
         if not feeds.is_stream(data):
-            return Arrays(data)
+            held_out = name != "train" and arguments.get("validation_batch_size")
+            size = held_out or arguments.get("batch_size") or 32
+            return Arrays(data, None if arguments.get(steps) else size, shuffle)
         stream = Stream(data, arguments.get(steps), epochs, shuffle, folder / name)
         if stream.paired:
             arguments.pop(steps, None)
@@ -205,8 +206,8 @@ def _feeds(
     keras.utils.set_random_seed(0)
     epochs, shuffle = arguments.get("epochs", 1), arguments.get("shuffle", True)
     training = feed("train", train, "steps_per_epoch", epochs, shuffle)
-    if isinstance(training, Stream) and training.paired:
-        arguments["shuffle"] = False  # the recording is
+    if training.dataset is not None or isinstance(training, Stream) and training.paired:
+        arguments["shuffle"] = False  # the feed does that
     held_out = feed("validation", validation, "validation_steps")
     return training, held_out, None if test is None else feed("test", test, "")
 
