@@ -1,112 +1,171 @@
-"""Compares regularizers on seven tasks, with paired seeds. An interrupted study resumes.
+"""Our default against tuned rivals. Run the stages in order; each resumes.
 
-python -m benchmarks.accuracy tune --data DIR   # strengths, on validation data
-python -m benchmarks.accuracy test --data DIR   # the chosen strengths, on test data
+schedules  tunes each baseline's learning rate and length, on validation data
+strengths  tries three strengths of each method, on the development tasks' validation data
+test       runs each method's best strength, and scores it on test data
+report     prints the tables, and draws the plot
 """
 
 import argparse
-import dataclasses
+import functools
+import json
+import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import keras
 import numpy as np
-from matplotlib import pyplot
 
-from benchmarks import experiments, tables
-from benchmarks.experiments import Task, method
+import keras_cdm
+from benchmarks import rivals, standings
+from benchmarks.backbones import NETWORKS
+from benchmarks.standings import BOTH, GCE, OURS, SMOOTHING
+from benchmarks.tasks import DEVELOPMENT, TASKS, splits
 
-CONVOLUTIONAL = {"learning_rate": 3e-3, "cosine": True, "augment": True}
-TUNING_TASKS = {
-    "mnist-4k": Task("mnist", "dense", 20, train_size=4096, cosine=True),
-    "mnist-4k-wrong": Task("mnist", "dense", 20, train_size=4096, cosine=True, wrong_labels=0.2),
-    "dna": Task("dna", "dense", 20, cosine=True),
-    "cifar10": Task("cifar10", "convnet", 16, train_size=5120, **CONVOLUTIONAL),
-    "cifar100": Task("cifar100", "convnet", 8, train_size=10240, **CONVOLUTIONAL),
-}
-HELD_OUT_TASKS = {
-    "mnist": Task("mnist", "dense", 4, cosine=True),
-    "letters": Task("letters", "dense", 20, cosine=True),
-}
-TASKS = TUNING_TASKS | HELD_OUT_TASKS
 
-# Each method keeps, for all tasks, the strength whose mean gain in `tune` is best.
-CANDIDATES = {"dropout": (0.1, 0.25, 0.5), "smoothing": (0.05, 0.1, 0.2), "logdet": (1, 2, 4)}
+def ours(model: keras.Model, factor: float) -> keras.Model:
+    return keras_cdm.attach(model, keras_cdm.PrototypeRegularization(factor))
+
+
+def logdet(model: keras.Model, factor: float) -> keras.Model:
+    return keras_cdm.attach(model, keras_cdm.LogDetCDMRegularization(factor))
+
+
 METHODS = {
-    "Dropout": ("dropout", 0.1),
-    "Label smoothing": ("smoothing", 0.1),
-    "Log-det": ("logdet",),
+    OURS: (ours, (2,)),
+    "Log-det": (logdet, (2,)),
+    SMOOTHING: (rivals.smoothing, (0.05, 0.15, 0.3)),
+    "Dropout": (rivals.dropout, (0.1, 0.25, 0.5)),
+    "MixUp": (rivals.mixup, (0.1, 0.3, 1)),
+    "Supervised contrastive": (rivals.on_features(rivals.supervised_contrastive), (0.1, 0.4, 1.6)),
+    "Within-class variance": (rivals.on_features(rivals.within_class_variance), (0.3, 1, 3)),
+    "MCR²": (rivals.on_features(rivals.coding_rate), (0.03, 0.1, 0.3)),
+    GCE: (rivals.generalised_cross_entropy, (0.3, 0.5, 0.7)),
 }
-
-Gains = dict[str, dict[str, np.ndarray]]  # method, then task, then the points gained in each seed
-
-
-def table(baselines: dict[str, np.ndarray], gains: Gains) -> str:
-    """The first row is accuracy in percent; the others are paired gains over it, in points."""
-    rows = [["Method", *baselines, "Mean"]]
-    rows.append(["None", *(tables.cell(values, ".2f") for values in baselines.values()), ""])
-    for name, by_task in gains.items():
-        mean = np.mean([values.mean() for values in by_task.values()])
-        rows.append([name, *map(tables.cell, by_task.values()), f"{mean:+.2f}"])
-    return tables.markdown(rows)
+ENOUGH = 0.003  # what twice the epochs must add to the accuracy
 
 
-def plot(by_method: Gains, path: Path) -> None:
-    tasks = list(next(iter(by_method.values())))
-    figure, axes = pyplot.subplots(
-        1,
-        len(tasks),
-        figsize=(1.5 + 1.6 * len(tasks), 2.2),
-        sharey=True,
-        squeeze=False,
-        layout="constrained",
-    )
-    for ax, task in zip(axes[0], tasks, strict=True):
-        ax.axvline(0, color="black", linewidth=0.8)
-        for row, (name, by_task) in enumerate(by_method.items()):
-            color = "tab:blue" if name.lower().startswith("log") else "gray"
-            ax.errorbar(
-                by_task[task].mean(), -row, xerr=tables.margin(by_task[task]), fmt="o", color=color
+class Bench:
+    """One task's data and baseline."""
+
+    def __init__(self, name: str, options: argparse.Namespace) -> None:
+        self.task, self.folder = TASKS[name], options.output / name
+        self.network = NETWORKS[self.task.network]
+        samples = splits(name, options.data)
+        self.classes = int(samples[1][1].max()) + 1
+        rows = np.eye(self.classes, dtype="float32")
+        (x, y), self.validation, self.test = ((x, rows[y]) for x, y in samples)
+        self.steps = len(x) // self.task.batch  # a last, smaller batch would double the compiling
+        self.train = x[: self.steps * self.task.batch], y[: self.steps * self.task.batch]
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def build(self, rate: float, epochs: int) -> keras.Model:
+        inputs, head = keras.Input(self.train[0].shape[1:]), keras.layers.Dense(self.classes)
+        model = keras.Sequential([inputs, *self.network.trained(), head])
+        schedule = keras.optimizers.schedules.CosineDecay(rate, epochs * self.steps)
+        loss = keras.losses.CategoricalCrossentropy(from_logits=True)
+        model.compile(keras.optimizers.Adam(schedule), loss, metrics=["accuracy"])
+        return model
+
+    def tune(self) -> dict[str, Any]:
+        """Climb until neither another rate nor twice the epochs helps."""
+
+        @functools.cache
+        def score(notches: int, epochs: int) -> float:
+            scores = []
+            for seed in range(200, 201 if self.task.network in ("resnet18", "minilm") else 202):
+                keras.utils.set_random_seed(seed)
+                model = self.build(rate * 3.0**notches, epochs)
+                model.fit(*self.train, batch_size=self.task.batch, epochs=epochs, verbose=0)
+                scores.append(model.evaluate(*self.validation, batch_size=125, verbose=0)[1])
+            print(f"rate {rate * 3.0**notches:.2g}, {epochs} epochs: {np.mean(scores):.2%}")
+            return np.mean(scores)
+
+        (rate, epochs), notches = self.network.start, 0
+        while True:
+            here = notches, epochs
+            best = max(
+                [here, (notches + 1, epochs), (notches - 1, epochs)], key=lambda p: score(*p)
             )
-        ax.set_title(task + "\n" + ("(held out)" if task in HELD_OUT_TASKS else ""), fontsize=10)
-        ax.set_yticks(-np.arange(len(by_method)), list(by_method))
-    figure.supxlabel(
-        "Accuracy gained over no regularizer (points; 95% intervals; scales differ)", fontsize=10
-    )
-    figure.savefig(path, dpi=110)
+            if best == here:
+                best = max(
+                    [(notches, 2 * epochs), (notches - 1, 2 * epochs)], key=lambda p: score(*p)
+                )
+                if score(*best) < score(*here) + ENOUGH:
+                    return {"rate": float(f"{rate * 3.0**notches:.2g}"), "epochs": epochs}
+            notches, epochs = best
+
+    def compare(self, stage: str, methods: dict[str, Any], seeds: range) -> dict[str, list[float]]:
+        """Each method's accuracy for each seed. Nothing reads the scored data during a run."""
+        schedule = json.loads((self.folder / "schedules.json").read_text())
+        result = keras_cdm.compare(
+            lambda: self.build(schedule["rate"], schedule["epochs"]),
+            *self.train,
+            methods={k: v for k, v in methods.items() if self.task.wrong or GCE not in k},
+            seeds=seeds,
+            directory=self.folder / stage,
+            validation_data=self.test if stage == "test" else self.validation,
+            validation_batch_size=125,
+            batch_size=self.task.batch,
+            epochs=schedule["epochs"],
+        )
+        scores: dict[str, list[float]] = {}
+        for record in result.records:
+            scores.setdefault(record["method"], []).append(100 * record["score"])
+        return scores
+
+
+def at(name: str, strength: float) -> Callable[[keras.Model], keras.Model]:
+    apply = METHODS[name][0]
+    return lambda model: apply(model, strength)
+
+
+def candidates(names: list[str]) -> dict[str, Any]:
+    return {f"{name} {value}": at(name, value) for name in names for value in METHODS[name][1]}
+
+
+def finalists(output: Path) -> dict[str, Any]:
+    """Ours is the plain `attach(model)`. Smoothing runs at every amount, to be tuned per task."""
+    chosen = standings.chosen(standings.read(output, "strengths"))
+    rest = [name for name in METHODS if name not in (OURS, "Log-det", SMOOTHING)]
+    smooth = at(SMOOTHING, chosen[SMOOTHING])
+    return {
+        OURS: keras_cdm.attach,
+        BOTH: lambda model: keras_cdm.attach(smooth(model)),
+        **candidates([SMOOTHING]),
+        **{name: at(name, chosen[name]) for name in rest},
+    }
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("stage", choices=["tune", "test"])
-    parser.add_argument("--tasks", nargs="+", choices=TASKS)
-    parser.add_argument("--methods", nargs="+", choices=CANDIDATES, default=CANDIDATES)
-    experiments.add_arguments(parser, "runs/accuracy")
+    parser.add_argument("stage", choices=["schedules", "strengths", "test", "report"])
+    parser.add_argument("--data", type=Path, default=Path("data"), help="(default: %(default)s)")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, metavar="")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), metavar="")
+    parser.add_argument("--output", type=Path, default=Path("runs/accuracy"))
     options = parser.parse_args(arguments)
+    if options.stage == "report":
+        return standings.report(options.output)
+    allowed = DEVELOPMENT if options.stage == "strengths" else TASKS
+    if held_out := set(options.tasks or ()) - set(allowed):
+        parser.error(f"{sorted(held_out)} are held out of tuning")
+    warnings.filterwarnings("ignore", ".*skipped")
 
-    tuning = options.stage == "tune"
-    names = options.tasks or (TUNING_TASKS if tuning else TASKS)
-    if tuning and set(names) & set(HELD_OUT_TASKS):
-        parser.error(f"{list(HELD_OUT_TASKS)} are held out of tuning")
-    methods = METHODS
-    if tuning:
-        methods = {f"{k} {v}": (k, v) for k, values in CANDIDATES.items() for v in values}
-    methods = {name: method(*m) for name, m in methods.items() if m[0] in options.methods}
-    seeds = range(100, 100 + (options.seeds or 2)) if tuning else range(options.seeds or 5)
-
-    baselines, gains = {}, {name: {} for name in methods}
-    for name in names:
-        task = TASKS[name]
-        task = dataclasses.replace(task, validate=True, test_size=10000) if tuning else task
-        task = experiments.scaled(task, options)
-        result = experiments.compare(f"{options.stage}/{name}", task, methods, seeds, options)
-        baselines[name] = 100 * np.array([r["score"] for r in result.records[: len(seeds)]])
-        for key in methods:
-            gains[key][name] = 100 * result.differences(key)
-    text = table(baselines, gains)
-    (options.output / f"{options.stage}.md").write_text(text + "\n", encoding="utf-8")
-    plot(gains, options.output / f"{options.stage}.png")
-    print(text)
+    for name in options.tasks or allowed:
+        print(name)
+        bench = Bench(name, options)
+        path = bench.folder / f"{options.stage}.json"
+        if options.stage == "schedules":
+            result = json.loads(path.read_text()) if path.exists() else bench.tune()
+        elif options.stage == "strengths":
+            result = bench.compare("strengths", candidates(options.methods), range(100, 102))
+        else:
+            result = bench.compare("test", finalists(options.output), range(5))
+        path.write_text(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The tasks and methods of the accuracy benchmark and the reproduction, run through `compare`."""
+"""The tasks and methods of the reproduction, run through `compare`."""
 
 import argparse
 import dataclasses
@@ -12,7 +12,6 @@ import numpy as np
 
 import keras_cdm
 from benchmarks import data, networks
-from keras_cdm.comparison.methods import smooth
 
 
 @dataclass(frozen=True)
@@ -26,13 +25,8 @@ class Task:
     image_size: int = 32  # for class folders
     enlarge: int | None = None  # the size to which the network resizes its images
     batch_size: int = 128
-    learning_rate: float = 1e-3
-    cosine: bool = False
-    augment: bool = False
-    wrong_labels: float = 0.0
     test_noise: float = 0.0
     pretrained: bool = True
-    validate: bool = False  # score on unused training samples, and leave the test set alone
     monitor_every: int | None = None
 
 
@@ -57,8 +51,6 @@ def method(kind: str, strength: float | None = None) -> Callable[[keras.Model], 
 
     def apply(model: keras.Model) -> keras.Model:
         site = model.get_layer(networks.SITE)
-        if kind == "smoothing":
-            return smooth(model, strength)
         if kind != "dropout":
             layer = regularizer(kind, strength, site.output.shape[-1])
             return keras_cdm.attach(model, {networks.SITE: layer})
@@ -94,46 +86,39 @@ def compare(
 ) -> keras_cdm.Comparison:
     pool, test = data.load(task.dataset, options.data, task.image_size)
     classes = int(pool.y.max()) + 1
-    size = task.train_size or (len(pool.y) * 2 // 3 if task.validate else None)
-    samples = data.mislabel(pool.take(slice(size)), task.wrong_labels, classes)
-    if task.validate:
-        test = pool.take(slice(len(samples.y), None))
+    samples = pool.take(slice(task.train_size))
     test = data.Samples(data.scale(test.x[: task.test_size]), test.y[: task.test_size])
     batch_size = min(task.batch_size, len(samples.y))
     steps = len(samples.y) // batch_size
 
     def build() -> keras.Model:
-        shape, rate = pool.x.shape[1:], task.learning_rate
+        shape = pool.x.shape[1:]
         model = networks.build(
             task.network, task.site, shape, task.enlarge, classes, task.pretrained
         )
-        if task.cosine:
-            rate = keras.optimizers.schedules.CosineDecay(rate, task.epochs * steps)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(keras.optimizers.Adam(rate), loss, metrics=["accuracy"])
+        model.compile(keras.optimizers.Adam(1e-3), loss, metrics=["accuracy"])
         return model
 
     seen = samples.take(slice(steps * batch_size))
     seen = data.Samples(data.scale(seen.x), seen.y)
-    callbacks = []
-    if task.test_noise:
-        noisy = data.add_noise(test.x, task.test_noise)
-        further = {"train": seen.take(slice(len(test.y))), "noisy": test._replace(x=noisy)}
-        further["clipped"] = test._replace(x=noisy.clip(-1, 1))
-        monitor = task.monitor_every and keras_cdm.CovarianceMonitor(
-            networks.SITE, *seen.take(slice(1024)), every=task.monitor_every
-        )
-        callbacks = list(filter(None, [monitor, Extras(further, monitor)]))
+    noisy = data.add_noise(test.x, task.test_noise)
+    further = {"train": seen.take(slice(len(test.y))), "noisy": test._replace(x=noisy)}
+    further["clipped"] = test._replace(x=noisy.clip(-1, 1))
+    monitor = task.monitor_every and keras_cdm.CovarianceMonitor(
+        networks.SITE, *seen.take(slice(1024)), every=task.monitor_every
+    )
+    callbacks = list(filter(None, [monitor, Extras(further, monitor)]))
     return keras_cdm.compare(
         build,
-        *([data.Augmented(samples, batch_size)] if task.augment else seen),
+        *seen,
         methods=methods,
         seeds=seeds,
         directory=options.output / name,
         validation_data=tuple(test),
         validation_batch_size=500,
         validation_freq=task.epochs + 1,
-        batch_size=None if task.augment else batch_size,
+        batch_size=batch_size,
         epochs=task.epochs,
         callbacks=callbacks,
         verbose=options.verbose,

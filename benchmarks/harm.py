@@ -16,10 +16,11 @@ import numpy as np
 from keras import layers, optimizers
 
 import keras_cdm
-from benchmarks import networks, tables
+from benchmarks import backbones, networks, tables
 from benchmarks.hazards import HAZARDS, Hazard, Samples
 
 DEFAULTS = {
+    "Prototypes": keras_cdm.PrototypeRegularization,
     "Log-det": keras_cdm.LogDetCDMRegularization,
     "CDM": keras_cdm.CDMRegularization,
     "DeCov": keras_cdm.DeCovRegularization,
@@ -41,6 +42,7 @@ METRICS = {
     "auc": lambda: keras.metrics.AUC(2000, name="score"),
     "f1": lambda: keras.metrics.F1Score("micro", 0.5, name="score"),
 }
+LAST_STAGE = "stack2_block1_out"  # ResNet18 is frozen up to here
 FRESH_SEEDS = range(100, 120)
 
 
@@ -63,12 +65,13 @@ def builder(task: Hazard, shape: tuple[int, ...], outputs: int, steps: int) -> C
     def build() -> keras.Model:
         if task.network == "dense":
             body = [layers.Dense(128, "relu"), layers.Dense(task.width, task.activation)]
+        elif task.network == "linear":
+            body = [layers.BatchNormalization(momentum=0.9)]
         elif task.network == "convnet":
             body = [layers.Rescaling(1 / 127.5, -1), *networks.convolutions()]
         else:
-            body = [keras.models.clone_model(resnet18()[1])]
-            body[0].set_weights(resnet18()[1].get_weights())
-        pooling = [layers.GlobalAveragePooling2D()] * (task.network != "dense")
+            body = [backbones.copy(backbones.resnet18(LAST_STAGE)[1])]
+        pooling = [layers.GlobalAveragePooling2D()] * (len(shape) == 3)
         tags = task.labels in ("binary", "multi-hot")
         head = layers.Dense(outputs, "sigmoid" if tags else "softmax")
         model = keras.Sequential([keras.Input(shape), *body, *pooling, head])
@@ -83,19 +86,6 @@ def builder(task: Hazard, shape: tuple[int, ...], outputs: int, steps: int) -> C
     return build
 
 
-@functools.cache
-def resnet18() -> tuple[keras.Model, keras.Model]:
-    """A pretrained ResNet18 at 64 pixels: its frozen first three stages, and its last."""
-    import keras_hub
-
-    preset = networks.RESNET_PRESETS["resnet18"]
-    backbone = keras_hub.models.Backbone.from_preset(preset, image_shape=(64, 64, 3))
-    cut = backbone.pyramid_outputs["P4"]
-    scaling = layers.Normalization(mean=255 * networks.MEAN, variance=(255 * networks.STD) ** 2)
-    early = keras.Sequential([layers.Resizing(64, 64), scaling, keras.Model(backbone.input, cut)])
-    return early, keras.Model(cut, backbone.output)
-
-
 def prepare(task: Hazard, folder: Path, split: str) -> tuple[Samples, Samples, int, int]:
     """The training and scoring samples, the number of outputs, and the number of epochs."""
     (x, y), validation, test = task.splits(folder)
@@ -106,7 +96,9 @@ def prepare(task: Hazard, folder: Path, split: str) -> tuple[Samples, Samples, i
         held_x, held_y = held_x[held_y == 1], held_y[held_y == 1]
     if task.network == "resnet18":
         held_x, held_y = held_x[:5000], held_y[:5000]
-        x, held_x = (resnet18()[0].predict(a.astype("float32"), 128, 0) for a in (x, held_x))
+        early = [layers.Resizing(64, 64), layers.Rescaling(1 / 127.5, -1)]
+        early = keras.Sequential([*early, backbones.resnet18(LAST_STAGE)[0]])
+        x, held_x = (early.predict(a.astype("float32"), 128, 0) for a in (x, held_x))
     outputs = 1 if task.labels == "binary" else y.shape[1] if y.ndim == 2 else int(y.max()) + 1
     if task.labels in ("smoothed", "mixed"):
         y, held_y = (np.eye(outputs, dtype="float32")[ids] for ids in (y, held_y))
@@ -156,10 +148,11 @@ def measure(name: str, options: argparse.Namespace) -> tuple[list[str], dict[str
         cell = tables.cell(gains) + mark
         row.append(f"**{cell}**" if gains.mean() < -limit else cell)
         trained = [record for record in result.records if record["method"] == layer]
-        penalties[layer] = [
-            np.mean([record["history"][layer][-1] for record in runs])
-            for runs in (baseline, trained)
-        ]
+        if layer in PENALTIES:
+            ends = [[run["history"][layer][-1] for run in runs] for runs in (baseline, trained)]
+        else:  # it needs its prototypes, so is known only in its own run
+            ends = [[run["history"]["penalty_penalty"][i] for run in trained] for i in (0, -1)]
+        penalties[layer] = list(np.mean(ends, axis=1))
     return row, penalties
 
 

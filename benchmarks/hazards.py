@@ -19,7 +19,7 @@ class Hazard:
     wrong: float = 0.0  # the share of wrong training labels
     class_weight: bool = False
     labels: str = "ids"  # or "binary", "multi-hot", "smoothed" or "mixed"
-    network: str = "dense"  # or "convnet" or "resnet18"
+    network: str = "dense"  # or "linear", "convnet" or "resnet18"
     width: int = 64
     activation: str = "relu"
     optimizer: str = "adam"
@@ -141,6 +141,7 @@ HAZARDS = {
     "32 sigmoid units": Hazard(clothes, 4000, width=32, activation="sigmoid", steps=900),
     "linear site": Hazard(clothes, 4000, activation="linear", steps=900),
     "512 GELU units": Hazard(digits, width=512, activation="gelu", batch=64),
+    "only a batch norm before the head": Hazard(digits, 4000, network="linear", rate=1e-2),
     # Batches
     "batch 8": Hazard(clothes, batch=8, steps=3000, rate=1e-3),
     "batch 8, 2 classes": Hazard(shirts, batch=8, steps=3000, rate=1e-3),

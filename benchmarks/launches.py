@@ -13,6 +13,7 @@ os.environ.update(KERAS_BACKEND="jax", JAX_PLATFORMS="cpu", JAX_SKIP_CUDA_CONSTR
 
 import jax  # noqa: E402
 import keras  # noqa: E402
+import numpy as np  # noqa: E402
 from jax.experimental import topologies  # noqa: E402
 
 import keras_cdm  # noqa: E402
@@ -20,7 +21,11 @@ from benchmarks import tables  # noqa: E402
 from benchmarks.cases import Case  # noqa: E402
 
 CASES = ["128x2048,10", "32x512,1000", "128x100,10", "1024x256,10", "4096x512,100"]
-LAYERS = {"CDM": keras_cdm.CDMRegularization, "Log-det": keras_cdm.LogDetCDMRegularization}
+LAYERS = {
+    "Prototypes": keras_cdm.PrototypeRegularization,
+    "CDM": keras_cdm.CDMRegularization,
+    "Log-det": keras_cdm.LogDetCDMRegularization,
+}
 H100 = {
     "threads_per_block_limit": 1024,
     "threads_per_warp": 32,
@@ -52,20 +57,23 @@ def h100() -> jax.sharding.Sharding:
 
 def count(layer: keras.Layer, case: Case, device: jax.sharding.Sharding) -> str:
     """The launches and, if there are any, the branches and loops, at which a GPU waits."""
-    layer.build(None)
+    layer.build([case.shape, (None, case.classes)])
+    kernel = np.zeros((case.shape[-1], case.classes), "float32")
 
-    def loss(x: Any, labels: Any, factor: Any) -> Any:
-        *_, [value] = layer.stateless_call(
-            [], [factor], [x, labels], training=True, return_losses=True
+    def loss(x: Any, kernel: Any, labels: Any, state: Any) -> Any:
+        head = {"head": kernel} if layer.needs_sizes else {}
+        _, state, [value] = layer.stateless_call(
+            [], state, [x, labels], training=True, return_losses=True, **head
         )
-        return value
+        return value, state[1:]
 
-    def step(x: Any, labels: Any, factor: Any, sums: Any) -> Any:
-        results = jax.value_and_grad(loss)(x, labels, factor)
+    def step(x: Any, labels: Any, kernel: Any, sums: Any, *state: Any) -> Any:
+        trained = (0, 1) if layer.needs_sizes else 0
+        results = jax.value_and_grad(loss, trained, has_aux=True)(x, kernel, labels, state)
         with keras.StatelessScope([(layer.log.sums, sums)]) as scope:
             return results, layer.log.result(), scope.get_current_value(layer.log.sums)
 
-    arrays = [*case.arrays(), layer.changed_factor, layer.log.sums]
+    arrays = [*case.arrays(), kernel, layer.log.sums, *layer.non_trainable_variables]
     specs = [jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=device) for array in arrays]
     program = jax.jit(step).lower(*specs).compile().as_text()
     waits = len(re.findall(r" (conditional|while)\(", program))

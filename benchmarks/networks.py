@@ -38,8 +38,6 @@ def build(
     x = layers.Resizing(enlarge, enlarge)(inputs) if enlarge else inputs
     if network == "dense":
         x = _dense(layers.Flatten()(x), mark)
-    elif network == "convnet":
-        x = mark(keras.Sequential(convolutions())(x), "features")
     elif network.startswith("resnet"):
         name, _, head = network.partition("+")
         x = mark(_resnet(x, name, pretrained), "features")
@@ -71,11 +69,15 @@ def convolutions() -> list[layers.Layer]:
     ]
 
 
+def standardisation() -> layers.Layer:
+    """A bare ResNet expects ImageNet's standardisation, and does not apply it."""
+    return layers.Normalization(mean=2 * MEAN - 1, variance=(2 * STD) ** 2)
+
+
 def _resnet(x: Any, name: str, pretrained: bool) -> Any:
     import keras_hub
 
-    # The bare backbone expects ImageNet's standardisation, and does not apply it.
-    x = layers.Normalization(mean=2 * MEAN - 1, variance=(2 * STD) ** 2)(x)
+    x = standardisation()(x)
     if pretrained:
         return keras_hub.models.Backbone.from_preset(RESNET_PRESETS[name])(x)
     return keras_hub.models.ResNetBackbone(

@@ -128,6 +128,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("--methods", nargs="+", help="run only these kinds, such as paper")
     parser.add_argument("--stand-in", help="a data set to use in mini_imagenet's place")
+    parser.add_argument("--image-size", type=int, default=64, help="of the stand-in's images")
     experiments.add_arguments(parser, "runs/reproduce")
     options = parser.parse_args(arguments)
 
@@ -141,7 +142,7 @@ def main(arguments: list[str] | None = None) -> None:
     tasks = {name: experiments.scaled(tasks[name], options) for name in options.only or tasks}
     for name, task in tasks.items():
         if task.dataset == "mini_imagenet" and options.stand_in:
-            tasks[name] = replace(task, dataset=options.stand_in, image_size=32)
+            tasks[name] = replace(task, dataset=options.stand_in, image_size=options.image_size)
         elif task.dataset == "mini_imagenet" and options.data is None:
             parser.error("mini_imagenet is not in tensorflow-datasets: give --data or --stand-in")
 

@@ -16,7 +16,7 @@ import numpy as np
 import keras_cdm
 from benchmarks import experiments, networks, tables, timing
 
-KINDS = ["cdm", "logdet", "decov", "edm"]
+KINDS = ["prototypes", "cdm", "logdet", "decov", "edm"]
 BATCH_SIZE = 128
 
 
@@ -40,6 +40,8 @@ def regularized(model: keras.Model, variant: str) -> keras.Model:
     kind, _, interface = variant.partition("-")
     if kind == "none":
         return model
+    if variant == "prototypes":  # at the automatic site, where the head takes part
+        return keras_cdm.attach(model)
     layer = experiments.regularizer(kind, None, model.get_layer(networks.SITE).output.shape[-1])
     return (
         hand_built(model, layer) if interface else keras_cdm.attach(model, {networks.SITE: layer})
@@ -109,7 +111,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    variants = [*KINDS, *(f"{kind}-layer" for kind in KINDS)]
+    variants = [*KINDS, *(f"{kind}-layer" for kind in KINDS[1:])]
     parser.add_argument("--networks", nargs="+", choices=["dense", *networks.RESNET_PRESETS])
     parser.add_argument("--variants", nargs="+", choices=variants, default=variants)
     parser.add_argument("--enlarge", type=int, help="the ResNets' image size (default: 32)")

@@ -1,20 +1,63 @@
-"""Fine-tunes a keras-cv backbone: python -m examples.finetune_keras_cv cifar10"""
+"""Fine-tunes a keras-cv backbone: python finetune_keras_cv.py cifar10"""
+
+import argparse
+import json
+from pathlib import Path
 
 import keras
 import keras_cv
 
-from examples import finetuning
+import keras_cdm
+from keras_cdm import images
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("data", help="a tensorflow-datasets name, or a folder of class folders")
+parser.add_argument("--preset", default="resnet50_imagenet", help="(default: %(default)s)")
+parser.add_argument("--image-size", type=int, default=224)
+parser.add_argument("--batch-size", type=int, default=64)
+parser.add_argument("--frozen-epochs", type=int, default=2)
+parser.add_argument("--epochs", type=int, default=5, help="with the backbone unfrozen")
+parser.add_argument("--learning-rate", type=float, default=1e-4, help="once unfrozen")
+parser.add_argument("--mixed-precision", action="store_true", help="quicker on a GPU")
+parser.add_argument("--output", type=Path, default=Path("finetuned.keras"))
+options = parser.parse_args()
+names_file = options.output.with_suffix(".classes.json")
+if options.output.suffix != ".keras" or options.output.exists():
+    parser.error(f"--output must be a new file that ends in .keras, not {options.output}")
+options.output.parent.mkdir(parents=True, exist_ok=True)
+train, validation, names = images.load(options.data, options.image_size, options.batch_size)
+shape = (options.image_size, options.image_size, 3)
 
 
-def main(arguments: list[str] | None = None) -> None:
-    options = finetuning.parse(__doc__, "resnet50_imagenet", arguments)
+def build(policy: str) -> keras.Model:
+    keras.config.set_dtype_policy(policy)
     # The base class loads any handle or folder, but knows no preset by name.
     known = keras_cv.models.ImageClassifier.backbone_presets.get(options.preset, {})
     backbone = keras_cv.models.Backbone.from_preset(known.get("kaggle_handle", options.preset))
+    pixels = keras.Input(shape)
     # Most presets rescale their input themselves; the others expect pixels in [0, 1].
-    scale = 1.0 if backbone.include_rescaling else 1 / 255
-    finetuning.finetune(backbone, keras.layers.Rescaling(scale), options)
+    x = keras.layers.Rescaling(1.0 if backbone.include_rescaling else 1 / 255)(pixels)
+    x = keras.layers.GlobalAveragePooling2D()(backbone(x))
+    return keras.Model(pixels, keras.layers.Dense(len(names), dtype="float32")(x))
 
 
-if __name__ == "__main__":
-    main()
+def fit(model: keras.Model, learning_rate: float, epochs: int) -> None:
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.Adam(learning_rate), loss, metrics=["accuracy"])
+    best = keras.callbacks.EarlyStopping("val_accuracy", patience=3, restore_best_weights=True)
+    model.fit(train, validation_data=validation, epochs=epochs, shuffle=False, callbacks=[best])
+
+
+model = build("mixed_float16" if options.mixed_precision else "float32")
+# The penalty trains the layers before the head, so it has nothing to do while they are frozen.
+model.get_layer(index=2).trainable = False
+fit(model, 1e-3, options.frozen_epochs)
+model.get_layer(index=2).trainable = True
+fit(keras_cdm.attach(model), options.learning_rate, options.epochs)
+
+# A copy in float32, which TFLite can convert, and without the optimizer.
+saved = build("float32")
+saved.set_weights(model.get_weights())
+saved.save(options.output)
+names_file.write_text(json.dumps(names))
+print(f"Saved {options.output}: pixels in [0, 255] to logits for the classes in {names_file}.")

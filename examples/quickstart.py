@@ -22,18 +22,18 @@ def smooth(model: keras.Model) -> keras.Model:
     return model
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--output", default="gains.png", help="the plot (default: %(default)s)")
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
 
     pixels, digits = mnist_data()
     order = np.random.default_rng(0).permutation(len(digits))
     x, y = (pixels[order] / 255).astype("float32"), keras.utils.to_categorical(digits[order])
 
-    # One line adds the penalty. The loss that `fit` prints includes it, so can be negative.
+    # One line adds the penalty. `loss` includes it, and `val_loss` does not.
     trainer = keras_cdm.attach(build())
     trainer.fit(x[:2000], y[:2000], batch_size=100, epochs=3, verbose=2)
 

@@ -1,4 +1,4 @@
-"""Class-based decorrelation regularizers for Keras 3."""
+"""Class-based regularizers for Keras 3."""
 
 from keras_cdm import plots
 from keras_cdm.attachment import attach, detach, with_labels
@@ -11,8 +11,9 @@ from keras_cdm.layers import (
     LogDetCDMRegularization,
 )
 from keras_cdm.penalties import cdm_penalty, decov_penalty, edm_penalty, logdet_cdm_penalty
+from keras_cdm.prototype_layer import PrototypeRegularization
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CDMRegularization",
@@ -22,6 +23,7 @@ __all__ = [
     "EDMRegularization",
     "FactorScheduler",
     "LogDetCDMRegularization",
+    "PrototypeRegularization",
     "attach",
     "cdm_penalty",
     "compare",

@@ -6,8 +6,9 @@ from typing import Any
 import keras
 
 from keras_cdm import compiling, graphs
-from keras_cdm.layers import LogDetCDMRegularization, Regularization
+from keras_cdm.layers import Regularization
 from keras_cdm.penalty_log import PenaltyLog
+from keras_cdm.prototype_layer import PrototypeRegularization
 from keras_cdm.trainer import AttachedModel
 
 
@@ -25,7 +26,7 @@ def attach(
     Args:
         model: A Functional, Sequential or subclassed model.
         regularizers: A regularizer for the features that enter the model's last layer with
-            weights, by default `LogDetCDMRegularization()`. Or a dict from the name of a layer to
+            weights, by default `PrototypeRegularization()`. Or a dict from the name of a layer to
             the regularizer of its output. Layers of nested models go by their name or, if that is
             ambiguous, a path such as `"backbone/conv1"`. `"name:input"` means a layer's input.
         target: For a model with several outputs, the name or position of the one whose targets
@@ -38,7 +39,7 @@ def attach(
     (['hidden'], True)
     """
     if regularizers is None:
-        regularizers = LogDetCDMRegularization()
+        regularizers = PrototypeRegularization()
     by_site: Any = (
         {None: regularizers} if isinstance(regularizers, Regularization) else regularizers
     )

@@ -58,7 +58,7 @@ def prepare(
 
 
 class Offsets(NamedTuple):
-    """A batch less one of its own rows, outside autodiff.
+    """A batch less one of its own rows.
 
     Subtracting an actual row is exact for nearby values, and results come in units of the largest
     offset. So shift and scale cost no precision, constant units are exactly 0, and no formula
@@ -70,12 +70,11 @@ class Offsets(NamedTuple):
 
     @classmethod
     def of(cls, rows: Tensor, weights: Tensor) -> "Offsets":
-        rows = ops.stop_gradient(rows)
-        anchor = ops.take(rows, ops.argmax(weights)[None], axis=0)
+        anchor = ops.take(ops.stop_gradient(rows), ops.argmax(weights)[None], axis=0)
         rows = rows / HEADROOM - anchor / HEADROOM
         # A row of weight 0 drops out here, even if it is NaN.
         rows = ops.where(weights[:, None] == 0, ops.zeros_like(anchor), rows)
-        return cls(rows, ops.amax(ops.abs(rows)) + 1e-33)
+        return cls(rows, ops.amax(ops.abs(ops.stop_gradient(rows))) + 1e-33)
 
     @property
     def unit(self) -> Tensor:

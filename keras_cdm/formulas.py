@@ -21,7 +21,7 @@ class Penalty(NamedTuple):
 def cdm(batch: Batch) -> Penalty:
     """Equations 9 and 23: ln S(C_mix) − ln S(C_class)."""
     classes, weights = read(batch.labels, batch.weights)
-    offsets, count = Offsets.of(batch.rows, weights), census(classes, weights)
+    offsets, count = Offsets.of(ops.stop_gradient(batch.rows), weights), census(classes, weights)
     energies, pulls = energies_and_pulls(offsets.centred(classes, weights), classes)
     mix, within = energies[0] + UNDERFLOW, energies[1] + UNDERFLOW
     value = ops.log(mix / within)
@@ -39,7 +39,7 @@ def cdm(batch: Batch) -> Penalty:
 def logdet_cdm(batch: Batch, trim: float | None) -> Penalty:
     """strength · (ln det(I + a·C_class) − ln det(I + a·C_mix)), with a = GAIN / tr C_mix."""
     classes, weights = read(batch.labels, batch.weights)
-    offsets, count = Offsets.of(batch.rows, weights), census(classes, weights)
+    offsets, count = Offsets.of(ops.stop_gradient(batch.rows), weights), census(classes, weights)
     if trim is not None:
         weights = _trimmed(offsets, classes, weights, count, trim)
     ratio, slope, trace = covariance.logdet_ratio(offsets, classes, weights)
@@ -52,7 +52,7 @@ def logdet_cdm(batch: Batch, trim: float | None) -> Penalty:
 
 def decov(batch: Batch, groups: int | None = None) -> Penalty:
     """S(C_mix), equation 10. With `groups` it is EDM: the same on means of groups of units."""
-    offsets = Offsets.of(batch.rows, batch.weights)
+    offsets = Offsets.of(ops.stop_gradient(batch.rows), batch.weights)
     rows = root_shares(batch.weights) * offsets.total(batch.weights)
     if groups is not None:
         means = backend.constant(_group_means(rows.shape[1], groups), rows)

@@ -17,9 +17,10 @@ serializable = keras.saving.register_keras_serializable(package="keras_cdm")
 
 
 class Regularization(keras.layers.Layer):
-    """What all four layers share. Subclasses supply `penalty`."""
+    """What all the layers share. Subclasses supply `penalty`."""
 
     needs_labels: ClassVar[bool] = False
+    needs_sizes: ClassVar[bool] = False  # whether it must know the units and classes, to be built
 
     def __init__(
         self, factor: float, data_format: str | None, synchronized: bool, **kwargs: Any
@@ -42,6 +43,7 @@ class Regularization(keras.layers.Layer):
         self.log = PenaltyLog(self.name, advice)
 
     def penalty(self, batch: Batch) -> Penalty:
+        """A subclass may take further arguments, which a call passes on."""
         raise NotImplementedError
 
     def transform(self, penalty: Tensor) -> Tensor:
@@ -76,8 +78,8 @@ class Regularization(keras.layers.Layer):
         )
 
     def load_own_variables(self, store: Any) -> None:
-        if len(store.keys()):  # the checkpoint of a model without penalties has no entry
-            super().load_own_variables(store)
+        if "0" in store:  # the checkpoint of a model without penalties has no entry
+            self.changed_factor.assign(store["0"])
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         checks.not_a_keras_regularizer(self, inputs)
@@ -92,6 +94,7 @@ class Regularization(keras.layers.Layer):
         training: bool | None = None,
         mask: Any = None,
         inputs_mask: Any = None,  # Keras's name for `mask` when `sample_weight` is given too
+        **extras: Any,  # for `penalty`
     ) -> Tensor:
         activations, labels = self._unpack(inputs)
         unlabelled = self.needs_labels and labels is None
@@ -112,7 +115,7 @@ class Regularization(keras.layers.Layer):
         calls = itertools.count(self.log.calls if self.losses else 0)  # earlier ones in this step
         self.add_loss(
             backend.loss_across_replicas(
-                lambda part: self._loss(part, next(calls)),
+                lambda part: self._loss(self.penalty(part, **extras), next(calls)),
                 batch,
                 self.synchronized,
             )
@@ -150,8 +153,8 @@ class Regularization(keras.layers.Layer):
                 pass
         return super().from_config(config)
 
-    def _loss(self, batch: Batch, call: int) -> Tensor:
-        value, skip, unpaired = self.penalty(batch)
+    def _loss(self, penalty: Penalty, call: int) -> Tensor:
+        value, skip, unpaired = penalty
         zero = ops.zeros_like(value)
         self.log.record(ops.where(skip, zero, value), skip, unpaired, call)
         changed = ops.convert_to_tensor(self.changed_factor)

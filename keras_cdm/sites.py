@@ -13,6 +13,7 @@ from keras_cdm.taps import Record
 
 INPUT = ":input"  # after a layer's name, it means what enters the layer
 _NOISE = (layers.Dropout, layers.AlphaDropout, layers.GaussianDropout, layers.GaussianNoise)
+_LINEAR = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _PADDING = ("padding_mask", "attention_mask")
 
 
@@ -24,6 +25,7 @@ class Site:
     number: int | None = None  # which of the layer's calls, if not all
     then: tuple[keras.Layer, ...] = ()  # what comes between a Dropout and the head
     makers: tuple[Call, ...] = ()  # of its tensors, if the graph shows them
+    head: keras.Layer | None = None  # the last layer with weights, if this is the automatic site
 
     def read(self, records: list[Record]) -> list[Tensor]:
         tensors = [
@@ -34,10 +36,7 @@ class Site:
             raise ValueError(f"The model did not call '{self.layer.name}'. Name a layer in use.")
         for tensor in tensors:
             _require_one(self.name, tensor)
-        tensors = keras.tree.flatten(tensors)
-        for layer in self.then:
-            tensors = list(map(layer, tensors))
-        return tensors
+        return self._finished(keras.tree.flatten(tensors))
 
     @property
     def data_format(self) -> str | None:
@@ -46,6 +45,22 @@ class Site:
             return self.layer.data_format
         axis = _channel_axis(self.makers[0]) if self.makers and not self.then else None
         return None if axis is None else "channels_first" if axis == 1 else "channels_last"
+
+    def symbolic(self) -> list[keras.KerasTensor]:
+        """Stand-ins for its tensors, if the graph shows them."""
+        return self._finished([keras.KerasTensor(maker.shape) for maker in self.makers])
+
+    def _finished(self, tensors: list[Tensor]) -> list[Tensor]:
+        for layer in self.then:
+            tensors = list(map(layer, tensors))
+        return tensors
+
+    def kernel(self, model: keras.Model) -> Tensor | None:
+        """The head's, unless the features are frozen: alone, the head finds a better one."""
+        if not isinstance(self.head, _LINEAR) or self.head.quantization_mode or self.frozen:
+            return None
+        alone = len(model.trainable_weights) == len(self.head.trainable_weights)
+        return None if alone else keras.ops.convert_to_tensor(self.head.kernel)
 
     @property
     def frozen(self) -> bool:
@@ -123,7 +138,9 @@ def before_head(heads: list[Call], from_graph: bool) -> Site:
         raise _no_single_site([head.layer.name + INPUT for head in heads])
     if len(heads) > 1:  # one head, on several towers
         makers = tuple(parent for head in heads for parent in head.parents[:1]) * from_graph
-        return Site(heads[0].layer.name + INPUT, heads[0].layer, True, makers=makers)
+        return Site(
+            heads[0].layer.name + INPUT, heads[0].layer, True, makers=makers, head=heads[0].layer
+        )
 
     chain = list(heads)  # the head, and the weightless layers before it
     while len(chain[-1].parents) == 1 and _passes_on(chain[-1].parents[0]):
@@ -135,7 +152,8 @@ def before_head(heads: list[Call], from_graph: bool) -> Site:
     maker = first.parents[0].layer if first.parents else None
     name = maker.name if isinstance(maker, keras.Layer) else first.layer.name + INPUT
     name = then[-1].name if then else name
-    return Site(name, first.layer, True, first.number, then, tuple(first.parents[:1]) * from_graph)
+    makers = tuple(first.parents[:1]) * from_graph
+    return Site(name, first.layer, True, first.number, then, makers, heads[0].layer)
 
 
 def _passes_on(call: Call) -> bool:

@@ -84,7 +84,7 @@ class AttachedModel(keras.Model):
         kwargs["training"] = training if self._wiring.takes_training else training and None
         if not (labels is not None if training is None else training):
             self._record_inference()
-            return self.original(inputs, **kwargs)
+            return self._wiring.infer(inputs, **kwargs)
         outputs, found = self._wiring.run(inputs, **kwargs)
         self.penalties(run=lambda: found, labels=labels, sample_weight=sample_weight)
         self._wiring.added = self.penalties.losses
@@ -334,7 +334,7 @@ class _Penalties(keras.Layer):
         """`run` hides its list of layers and tensors from Keras, which takes no such mixture."""
         if sample_weight is not None and (rank := len(sample_weight.shape)) > 1:
             sample_weight = keras.ops.mean(sample_weight, tuple(range(1, rank)))  # of its steps
-        for regularizer, x, mask in run():
+        for regularizer, x, options in run():
             if regularizer.needs_labels and labels is None:
                 raise ValueError(
                     f"'{regularizer.name}' needs labels to train, but received none. Give `fit` "
@@ -342,6 +342,6 @@ class _Penalties(keras.Layer):
                     "To put layers around a model, do that first, and attach to the result."
                 )
             inputs = [x, labels] if regularizer.needs_labels else x
-            masks = {} if mask is None else {"mask": mask}
-            regularizer(inputs, sample_weight=sample_weight, training=True, **masks)
+            options = {key: value for key, value in options.items() if value is not None}
+            regularizer(inputs, sample_weight=sample_weight, training=True, **options)
         return []

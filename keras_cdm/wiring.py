@@ -42,7 +42,7 @@ class Wiring:
         for key, regularizer in regularizers.items():
             if key in self.sites:
                 self._prepare(regularizer, self.sites[key])
-            if not regularizer.built:
+            if not (regularizer.built or regularizer.needs_sizes):
                 regularizer.build(None)
         # Saved files hold the regularizers' weights in the order of their calls.
         order: dict[Any, int] = {call: i for i, call in enumerate(graph.calls if graph else [])}
@@ -68,7 +68,7 @@ class Wiring:
         ]
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, list[tuple[Regularization, Any, Any]]]:
-        """Run the model. Return its outputs, and each regularizer with its activations and mask."""
+        """Run the model. Return its outputs, and each regularizer with its tensor and options."""
         if not self.model.built:  # building may call a layer once more, which would be recorded
             self.model(keras.tree.map_structure(_symbolic, inputs), **kwargs)
         searching = len(self.sites) < len(self.regularizers)
@@ -83,11 +83,31 @@ class Wiring:
             self.sites[None] = sites.before_head(heads, from_graph=False)
         if not isinstance(inputs, dict):
             inputs = dict(zip(self.input_names, keras.tree.flatten(inputs), strict=False))
-        return outputs, [
-            (self.regularizers[key], activations, site.padding(activations, inputs))
-            for key, site in self.sites.items()
-            for activations in site.read(records)
-        ]
+        found = []
+        for key, site in self.sites.items():
+            regularizer = self.regularizers[key]
+            for activations in site.read(records):
+                options = {"mask": site.padding(activations, inputs)}
+                if regularizer.needs_sizes:
+                    self._size(regularizer, activations, outputs)
+                    options["head"] = site.kernel(self.model)
+                found.append((regularizer, activations, options))
+        return outputs, found
+
+    def infer(self, inputs: Any, **kwargs: Any) -> Any:
+        """JAX builds a model by one call outside training, so that call must size the layers."""
+        if all(regularizer.built for regularizer in self.regularizers.values()):
+            return self.model(inputs, **kwargs)
+        known = dict(self.sites)
+        outputs, _ = self.run(inputs, **kwargs)
+        self.sites = known  # training may take another path to the head
+        return outputs
+
+    def _size(self, regularizer: Regularization, activations: Tensor, outputs: Any) -> None:
+        if not regularizer.built:
+            position = self._position(self.output_names or graphs.keys(outputs))
+            classes = max(2, (1, *keras.tree.flatten(outputs)[position].shape[1:])[-1])
+            regularizer.build([(None, *activations.shape[1:]), (None, classes)])
 
     def select(self, values: Any) -> Any:
         """Pick the target output's entry from targets, weights or losses, as `fit` takes them."""
@@ -143,11 +163,12 @@ class Wiring:
     def _prepare(self, regularizer: Regularization, site: Site) -> None:
         if not (regularizer.data_format_given or regularizer.built):
             regularizer.data_format = site.data_format or regularizer.data_format
-        for maker in site.makers:  # find what is wrong with the site now
-            activations = keras.KerasTensor(maker.shape)
+        for activations in site.symbolic():  # find what is wrong with the site now
             regularizer.compute_output_spec(
                 [activations, None] if regularizer.needs_labels else activations
             )
+            if regularizer.needs_sizes:
+                self._size(regularizer, activations, self.model.outputs)
             if not site.then:
                 site.padding(
                     activations, dict(zip(self.input_names, self.model.inputs, strict=True))

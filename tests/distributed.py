@@ -33,6 +33,8 @@ def make(form="attached", **kwargs):
     sites = {"hidden": cdm(**kwargs)}
     if form == "all":
         sites = {"hidden": LAYERS["logdet"](name="a"), "classes": LAYERS["decov"](name="b")}
+    if form == "default":
+        sites = keras_cdm.PrototypeRegularization(name="default")
     return compiled(keras_cdm.attach(classifier(), sites), summed_loss())
 
 
@@ -67,6 +69,7 @@ def mirrored():
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     scope = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope
     compare(scope, form="all")
+    compare(scope, form="default", rows=21)
     compare(scope, form="other losses")
     compare(scope, form="other losses, by hand")
     compare(scope, form="hand-built", rows=21)  # uneven shards
@@ -102,6 +105,7 @@ def jax():
     scope = keras.distribution.DataParallel(devices=keras.distribution.list_devices()).scope
     assert len(keras.distribution.list_devices()) == 2
     compare(scope, form="all")
+    compare(scope, form="default")
     compare(scope, form="hand-built")
     compare_unsynchronized(scope)
 

@@ -3,9 +3,11 @@
 import functools
 import math
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import keras
 import numpy as np
@@ -127,6 +129,12 @@ def sample(size, units, classes=3, seed=0):
     causes = random.normal(size=(size, 6)) + random.normal(size=(classes, 6))[labels]
     x = causes @ random.normal(size=(6, units)) + 2 * random.normal(size=(size, units))
     return np.maximum(x, -1).astype("float32"), labels
+
+
+def run_program(path, *arguments):
+    """Run a script in this process, which spares the imports, and return its variables."""
+    with mock.patch.object(sys, "argv", [str(path), *map(str, arguments)]):
+        return runpy.run_path(str(path), run_name="__main__")
 
 
 def run_python(*args, cwd=ROOT, expect=0, **environment):

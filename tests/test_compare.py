@@ -139,10 +139,12 @@ def test_the_usual_methods_run_at_the_best_rate(scheduled, monkeypatch):
     monkeypatch.setattr(methods, "SMOOTHINGS", ())
     result = compare(slow, methods=None, epochs=2)
     tripled = scores(compare(lambda: slow(3), epochs=2))
-    for name in ("learning rate × 3", "log-det, factor 0"):
+    for name in ("learning rate × 3", "prototypes, factor 0"):
         assert scores(result, name) == pytest.approx(tripled, rel=1e-5)
     assert (
-        result.gains["learning rate × 3"].mean > 0.001 > abs(result.gains["log-det, factor 0"].mean)
+        result.gains["learning rate × 3"].mean
+        > 0.001
+        > abs(result.gains["prototypes, factor 0"].mean)
     )
     assert "rates was learning rate × 3" in str(result)
 

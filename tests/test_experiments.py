@@ -1,5 +1,6 @@
 """Every experiment, benchmark and example that needs no download, at toy size."""
 
+import dataclasses
 import importlib.util
 import re
 import sys
@@ -7,21 +8,20 @@ import sys
 import keras
 import numpy as np
 import pytest
+from PIL import Image
 
 from benchmarks import (
     accuracy,
     comparing,
-    data,
     harm,
+    loading,
     memory,
     reproduce,
     speed,
-    tables,
     timing,
     training,
 )
-from examples import quickstart
-from tests.helpers import only_on
+from tests.helpers import ROOT, only_on, run_program
 
 # These use the public API alone, so one backend is enough; torch has nothing to compile.
 eager_backend = only_on("torch")
@@ -35,7 +35,6 @@ def toy(tmp_path_factory):
     folder, random = tmp_path_factory.mktemp("toy"), np.random.default_rng(0)
     shapes = {
         **dict.fromkeys(["mnist", "fashion_mnist"], (28, 28)),
-        "dna": (180,),
         **dict.fromkeys(["cifar10", "cifar100"], (32, 32, 3)),
     }
     for name, shape in shapes.items():
@@ -54,7 +53,8 @@ def toy(tmp_path_factory):
 
 @eager_backend
 def test_quickstart(capsys, tmp_path):
-    quickstart.main(["--epochs", "1", "--seeds", "2", "--output", str(tmp_path / "gains.png")])
+    options = ["--epochs=1", "--seeds=2", "--output", tmp_path / "gains.png"]
+    run_program(ROOT / "examples" / "quickstart.py", *options)
     scores = re.findall(
         r"^(?:baseline|keras_cdm|label smoothing) +(0\.\d+)", capsys.readouterr().out, re.M
     )
@@ -81,14 +81,40 @@ def test_reproduction(experiment, options, rows, toy, capsys):
     assert bool(list(folder.glob(f"{experiment}*.png"))) == experiment.startswith("figure")
 
 
+@pytest.fixture
+def photos(tmp_path):
+    for label, index in np.ndindex(3, 16):
+        (folder := tmp_path / "caltech101" / str(label)).mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(index).integers(99, size=(4, 4, 3)) + 70 * label
+        Image.fromarray(pixels.astype("uint8")).save(folder / f"{index}.png")
+    return tmp_path
+
+
 @eager_backend
-def test_accuracy_benchmark(toy):
-    folder, arguments = toy
-    accuracy.main(["tune", "--tasks", "mnist-4k-wrong", "--methods", "logdet", *arguments])
-    accuracy.main(["test", "--tasks", "cifar100", "dna", *arguments])
-    for stage in ("tune", "test"):
-        assert len((folder / f"{stage}.md").read_text(encoding="utf-8").splitlines()) == 6
-        assert (folder / f"{stage}.png").exists()
+def test_accuracy_benchmark(photos, monkeypatch, capsys):
+    task = dataclasses.replace(accuracy.TASKS["caltech101-scratch"], train=8, batch=12, wrong=0.25)
+    network = accuracy.NETWORKS["convnet"]._replace(
+        trained=lambda: [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(9)],
+        start=(0.01, 1),
+    )
+    monkeypatch.setitem(accuracy.NETWORKS, "convnet", network)
+    names = {"cifar10-scratch": 0.25, "caltech101-scratch": 0.0, "hwu64-wrong": 0.25}
+    for name, wrong in names.items():
+        monkeypatch.setitem(accuracy.TASKS, name, dataclasses.replace(task, wrong=wrong))
+    clean, noisy = (accuracy.splits(name, photos) for name in ("caltech101-scratch", "hwu64-wrong"))
+    assert [(a[1] != b[1]).sum() for a, b in zip(clean, noisy, strict=True)] == [6, 0, 0]
+    assert len({image.tobytes() for x, _ in clean for image in x}) == 48
+
+    options = ["--data", str(photos), "--output", str(photos), "--tasks"]
+    accuracy.main(["schedules", *options, "cifar10-scratch", "caltech101-scratch"])
+    with pytest.raises(SystemExit):
+        accuracy.main(["strengths", *options, "caltech101-scratch"])
+    accuracy.main(["strengths", *options, "cifar10-scratch"])
+    accuracy.main(["test", *options, "caltech101-scratch"])
+    accuracy.main(["report", *options[:-1]])
+    output = capsys.readouterr().out
+    assert "| GCE 0.5 | " in output and re.search(r"On top of smoothing \| [+-]\d", output)
+    assert (photos / "accuracy.png").exists()
 
 
 @eager_backend
@@ -115,10 +141,14 @@ def test_comparing_benchmark(capsys):
     assert "the same scores" in capsys.readouterr().out
 
 
-def test_wrong_labels_and_intervals():
-    samples = data.Samples(np.zeros(50), np.arange(50) % 5)
-    assert (data.mislabel(samples, 0.2, 5).y != samples.y).sum() == 10
-    assert tables.cell(np.array([1.0, 2, 3, 4, 5])) == "+3.00 ± 1.96"  # 2.776 · √(2.5 / 5)
+def test_intervals():
+    assert harm.tables.cell(np.array([1.0, 2, 3, 4, 5])) == "+3.00 ± 1.96"  # 2.776 · √(2.5 / 5)
+
+
+@only_on("tensorflow")
+def test_loading_benchmark(photos, capsys):
+    loading.main([str(photos / "caltech101"), "--image-size=8"])
+    assert len(re.findall(r"\| [1-9][\d,]* ", capsys.readouterr().out)) == 4
 
 
 def test_speed_benchmark(capsys):
@@ -131,7 +161,7 @@ def test_speed_benchmark(capsys):
 @eager_backend
 def test_training_benchmark(capsys):
     training.main(["--steps", "1", "--rounds", "2"])
-    assert capsys.readouterr().out.count("±") == 8
+    assert capsys.readouterr().out.count("±") == 9
     training.main(["--setup", "--networks", "dense", "--steps", "1"])
     assert len(re.findall(r"\d\.\d{3} \|", capsys.readouterr().out)) == 8
 

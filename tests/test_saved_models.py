@@ -40,13 +40,31 @@ def outcome(model, x, labels):
     return {"predictions": predictions, **history}
 
 
-@pytest.mark.parametrize(
-    "path", sorted(SAVED.glob("*/[ah]*.keras")), ids=lambda path: f"{path.parent.name}/{path.stem}"
-)
-def test_released_files_load_and_resume(path):
+def released(*kinds):
+    paths = [path for path in sorted(SAVED.glob("*/*.keras")) if path.stem in kinds]
+    return pytest.mark.parametrize("path", paths, ids=lambda x: f"{x.parent.name}/{x.stem}")
+
+
+def read(path):
     expected = json.loads(path.with_suffix(".json").read_text())
     x, labels = np.array(expected.pop("x"), "float32"), np.array(expected.pop("labels"))
-    model = keras.saving.load_model(path)
+    return keras.saving.load_model(path), x, labels, expected
+
+
+@released("sequential", "functional")
+def test_released_files_of_the_default_load_and_resume(path):
+    model, x, labels, expected = read(path)
+    [(site, layer)] = model.regularizers.items()
+    assert site == "features" and layer.seen.numpy().tolist() == [8, 8, 8]
+    actual = outcome(model, x, labels)
+    assert actual.keys() == expected.keys()
+    for key, values in expected.items():
+        np.testing.assert_allclose(actual[key], values, rtol=1e-4, atol=1e-6, err_msg=key)
+
+
+@released("attached", "hand_built")
+def test_released_files_load_and_resume(path):
+    model, x, labels, expected = read(path)
     layers = getattr(model, "regularizers", {}).values() or map(model.get_layer, ARGUMENTS)
     for layer in layers:
         assert (ARGUMENTS[layer.name] | SHARED).items() <= layer.get_config().items()
@@ -157,6 +175,7 @@ def write(folder):
         np.random.default_rng(0).normal(size=(12, 4, 3)).round(2).astype("float32"),
         np.arange(12) % 3,
     )
+    models = {}
     for kind in ("hand_built", "attached"):
         layers = {name: LAYERS[name](**ARGUMENTS[name], **SHARED, name=name) for name in ARGUMENTS}
         inputs = [keras.Input((4, 3)), keras.Input(())]
@@ -166,10 +185,16 @@ def write(folder):
             hidden = call(layer, hidden, inputs[1]) if kind == "hand_built" else hidden
         outputs = keras.layers.Dense(3, "softmax")(keras.layers.Flatten()(hidden))
         if kind == "hand_built":
-            model = keras.Model(inputs, outputs)
+            models[kind] = keras.Model(inputs, outputs)
         else:
             sites = {f"before_{name}": layer for name, layer in layers.items()}
-            model = keras_cdm.attach(keras.Model(inputs[0], outputs), sites, target=0)
+            models[kind] = keras_cdm.attach(keras.Model(inputs[0], outputs), sites, target=0)
+    for kind in ("sequential", "functional"):
+        stack = [keras.layers.Flatten(), keras.layers.Dense(9, "tanh", name="features")]
+        model = keras.Sequential([keras.Input((4, 3)), *stack, keras.layers.Dense(3, "softmax")])
+        model = model if kind == "sequential" else keras.Model(model.inputs[0], model.outputs[0])
+        models[kind] = keras_cdm.attach(model)
+    for kind, model in models.items():
         model.compile(keras.optimizers.SGD(0.05, momentum=0.9), "sparse_categorical_crossentropy")
         outcome(model, x, labels)
         model.save(folder / f"{kind}.keras")

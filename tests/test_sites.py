@@ -25,7 +25,7 @@ def assert_penalises(trainer, x, rows):
 def test_the_default_is_the_recommended_regularizer_before_the_head():
     trainer = keras_cdm.attach(classifier())
     [(site, layer)] = trainer.regularizers.items()
-    assert site == "hidden" and type(layer) is keras_cdm.LogDetCDMRegularization
+    assert site == "hidden" and type(layer) is keras_cdm.PrototypeRegularization
     lines = []
     trainer.summary(print_fn=lambda text, **_: lines.append(text))
     assert "classes" in lines[0] and f"'{layer.name}' on hidden" in lines[-1]

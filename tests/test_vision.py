@@ -1,12 +1,14 @@
 """Real backbones, fed by a real tensorflow-datasets pipeline. Nothing is downloaded."""
 
+import json
+
 import keras
 import numpy as np
 import pytest
 from PIL import Image
 
 import keras_cdm
-from tests.helpers import BACKEND
+from tests.helpers import BACKEND, ROOT, run_program
 from tests.models import weights_of
 
 if BACKEND != "tensorflow":
@@ -134,7 +136,7 @@ def test_a_task_trains_on_raw_input_and_reloads(kind, tmp_path):
     history = trainer.fit(
         x, CLASSES, batch_size=10, validation_data=(x, CLASSES), verbose=0
     ).history
-    assert history[f"{trainer.penalties.regularizers[0].name}_penalty"][0] < 0
+    assert history[f"{trainer.penalties.regularizers[0].name}_penalty"][0] > 0
     assert (weights_of(task.backbone) != before).any()
 
     trainer.save(tmp_path / "trainer.keras")
@@ -189,46 +191,70 @@ def test_compare_and_the_monitor_take_raw_text():
     assert {"pooled_dense_gap", "ours_penalty"} <= set(result.records[-1]["history"])
 
 
-def finetune(example, data, preset, tmp_path, *options):
-    output = tmp_path / "finetuned.keras"
-    sizes = ["--image-size", "32", "--batch-size", "9", "--frozen-epochs", "1", "--epochs", "1"]
-    example.main([str(data), "--preset", str(preset), "--output", str(output), *sizes, *options])
-    model = keras.saving.load_model(output)
-    assert "keras_cdm" not in str(model.get_config()).replace(str(tmp_path), "")
-    assert np.isfinite(model.predict(IMAGES, verbose=0)).all()
+def finetune(example, data, preset, tmp_path, capsys, *options):
+    """Run a copy of the example, and return the model that it saved."""
+    copy, output = tmp_path / "copy.py", tmp_path / "out" / "model.keras"
+    copy.write_text((ROOT / "examples" / f"{example}.py").read_text("utf-8"), "utf-8")
+    options = ["--preset", preset, "--output", output, "--batch-size=9", "--epochs=1", *options]
+    variables = run_program(copy, data, *options)
+    assert "prototype_regularization_penalty: 0." in capsys.readouterr().out
+    assert json.loads(output.with_suffix(".classes.json").read_text()) == ["a", "b"]
+    saved = keras.saving.load_model(output)
+    assert "keras_cdm" not in str(saved.get_config()).replace(str(tmp_path), "")
+    assert "float16" not in str(saved.get_config())
+    np.testing.assert_array_equal(
+        weights_of(saved.layers[-1]), weights_of(variables["model"].layers[-1])
+    )
+    return saved, variables["model"]
 
 
-def test_keras_cv_example_on_tfds(tmp_path):
+SMALL = ["--image-size=32", "--frozen-epochs=1"]
+
+
+def test_keras_cv_example_on_tfds(tmp_path, capsys):
     from keras_cv.src.utils.preset_utils import save_to_preset
 
-    from examples import finetune_keras_cv
-
     assert "kaggle_handle" in keras_cv.models.ImageClassifier.backbone_presets["resnet50_imagenet"]
-    save_to_preset(make_backbone("keras_cv"), tmp_path / "preset")
-    finetune(finetune_keras_cv, "speckles", tmp_path / "preset", tmp_path)
+    save_to_preset(make_backbone("keras_cv"), preset := tmp_path / "preset")
+    saved, _ = finetune("finetune_keras_cv", "speckles", preset, tmp_path, capsys, *SMALL)
+    assert np.isfinite(saved(IMAGES)).all()
 
 
-def test_keras_hub_example_on_class_folders_in_mixed_precision(class_folders, tmp_path):
-    from examples import finetune_keras_hub
-
-    preset = str(tmp_path / "preset")
-    make_backbone("keras_hub").save_to_preset(preset)
+@pytest.mark.parametrize("kind", ["resnet", "vit", "dinov2"])
+def test_keras_hub_example_on_class_folders(kind, class_folders, tmp_path, capsys):
+    backbone = {
+        "resnet": lambda: make_backbone("keras_hub"),
+        "vit": lambda: keras_hub.models.ViTBackbone((32, 32, 3), 16, 1, 2, 8, 8),
+        "dinov2": lambda: keras_hub.models.DINOV2Backbone(8, 1, 8, 2, 8, image_shape=(32, 32, 3)),
+    }[kind]()
+    backbone.save_to_preset(preset := str(tmp_path / "preset"))
     keras_hub.layers.ResNetImageConverter(scale=[0.01] * 3, offset=[-1] * 3).save_to_preset(preset)
-    finetune(
-        finetune_keras_hub,
-        class_folders / "speckles" / "train",
-        preset,
-        tmp_path,
-        "--mixed-precision",
+    options = SMALL + ["--mixed-precision"] * (kind == "resnet")
+    data = class_folders / "speckles"
+    saved, trained = finetune("finetune_keras_hub", data, preset, tmp_path, capsys, *options)
+    assert (trained.layers[2].layers[-1].compute_dtype == "float16") == (kind == "resnet")
+    np.testing.assert_allclose(saved(IMAGES), trained(IMAGES), atol=0.05)
+
+
+def test_text_example_with_lora(tmp_path, capsys):
+    task = text_task()
+    task.backbone.save_to_preset(preset := str(tmp_path / "preset"))
+    task.preprocessor.tokenizer.save_to_preset(preset)
+    rows = [f"{text};{'ab'[label]} " for text, label in zip(TEXTS, CLASSES, strict=True)]
+    (data := tmp_path / "texts.csv").write_text(
+        "\r\n".join(["Text;Label", *rows, ";"]), "utf-8-sig"
     )
+    options = ["--lora=2", "--length=8"]
+    saved, trained = finetune("finetune_text", data, preset, tmp_path, capsys, *options)
+    np.testing.assert_allclose(saved.predict(TEXTS), trained.predict(TEXTS), atol=1e-5)
 
 
-def test_experiments_read_tfds_and_class_folders_alike(class_folders):
-    from benchmarks import data
+def test_the_reproduction_reads_tfds_and_class_folders_alike(class_folders, tmp_path):
+    data = run_program(ROOT / "benchmarks" / "data.py")
 
     def contents(samples):
         return sorted((x.tobytes(), y) for x, y in zip(*samples, strict=True))
 
     expected = contents((IMAGES, np.arange(20) % 2))
-    assert contents(data.load("speckles", None)[0]) == expected
-    assert contents(data.load("speckles", class_folders, 32)[1]) == expected
+    assert contents(data["load"]("speckles", None)[0]) == expected
+    assert contents(data["load"]("speckles", class_folders, 32)[1]) == expected

@@ -65,6 +65,11 @@ def contents(feed: Feed | None) -> Any:
     return [type(feed.source).__name__, *sizes]
 
 
+def formulas() -> list[bytes]:
+    """The penalties' code, which can change while the library's version does not."""
+    return [path.read_bytes() for path in sorted(Path(__file__).parent.parent.glob("*.py"))]
+
+
 def digest(value: Any) -> str:
     return hashlib.sha256(repr(_plain(value, depth=12)).encode()).hexdigest()[:16]
 

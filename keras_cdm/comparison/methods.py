@@ -11,7 +11,8 @@ from keras.optimizers import schedules
 from keras_cdm import compiling
 from keras_cdm.attachment import attach
 from keras_cdm.backend import Tensor
-from keras_cdm.layers import LogDetCDMRegularization, Regularization, serializable
+from keras_cdm.layers import Regularization, serializable
+from keras_cdm.prototype_layer import PrototypeRegularization
 
 BASELINE = "baseline"
 RATES = {"learning rate × 3": 3.0, "learning rate ÷ 3": 1 / 3}
@@ -51,8 +52,8 @@ def usual(model: keras.Model) -> tuple[list[Method], list[str]]:
             '`{"ours": lambda model: keras_cdm.attach(model, target="name")}`.'
         )
     methods = [
-        given(f"log-det, factor {factor}", LogDetCDMRegularization(factor))._replace(
-            family="log-det"
+        given(f"prototypes, factor {factor}", PrototypeRegularization(factor))._replace(
+            family="prototypes"
         )
         for factor in FACTORS
     ]

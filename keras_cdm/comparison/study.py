@@ -12,6 +12,7 @@ import numpy as np
 
 import keras_cdm
 from keras_cdm import backend, checks, graphs
+from keras_cdm.callbacks import regularizers_of
 from keras_cdm.comparison import feeds, ledger, reuse, runs
 from keras_cdm.comparison.feeds import Arrays, Feed, Stream
 from keras_cdm.comparison.methods import BASELINE, RATES, UNCHANGED, Method, given, usual
@@ -218,6 +219,8 @@ def _identify(model: keras.Model, makers: list[Any], directory: Any) -> str | No
     layers = [getattr(model, "original", model), *(layer for _, layer in graphs.walk(model))]
     # A subclassed model's config does not hold those of its layers.
     configs = map(reuse.describe, [model] if graphs.has_graph(layers[0]) else [model, *layers[1:]])
+    if any(type(layer).__module__.startswith("keras_cdm") for layer in regularizers_of(model)):
+        makers = [*makers, ledger.formulas()]
     return ledger.digest([*configs, layers, model.get_weights(), vars(model).get("loss"), makers])
 
 

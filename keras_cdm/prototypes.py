@@ -1,0 +1,78 @@
+"""The prototype penalty: one remembered direction for each class, for the features and the head."""
+
+import math
+from typing import NamedTuple
+
+from keras import ops
+
+from keras_cdm.backend import Tensor, matmul
+from keras_cdm.batches import Batch, Offsets
+from keras_cdm.classes import Ids, nonzero, read
+from keras_cdm.covariance import UNDERFLOW
+from keras_cdm.formulas import Penalty, at_least
+
+SHARPNESS = 1.5  # times ln K, it turns similarities into logits
+HEAD = 0.3  # times ln K, it weighs the head's part
+EVIDENCE = 100  # the rows of a class after which that weight has halved
+MEMORY = 0.9  # what is left of a prototype after a batch that holds its class
+
+
+class State(NamedTuple):
+    prototypes: Tensor  # (K, D)
+    seen: Tensor  # (K,) how many rows of each class
+
+
+def prototype(batch: Batch, state: State, head: Tensor | None) -> tuple[Penalty, State]:
+    """strength · (−2 ln mean √p(label) + the head's part), and the state for the next batch.
+
+    `head` is the last layer's kernel, as (K, D).
+    """
+    prototypes, seen = state
+    count, units = prototypes.shape
+    members, top, weights, invalid = _memberships(batch, count)
+    weights = (weights / nonzero(ops.sum(weights)))[:, None]
+    rows = Offsets.of(batch.rows, weights[:, 0]).total(weights[:, 0])
+    variance = ops.sum(weights * rows * rows)
+    rows, directions = rows * ops.rsqrt(variance + 1e-12), _unit(prototypes)
+
+    logits = SHARPNESS * math.log(count) * matmul(rows, ops.transpose(directions))
+    roots = ops.exp(ops.log_softmax(logits) / 2)
+    # The root, and the mean inside the logarithm, mute rows that sit far from their label.
+    value = -2 * ops.log(ops.sum(weights * members * roots) + UNDERFLOW)
+    if head is not None:
+        # Like a prior, it fades: with enough rows the head knows better than the prototypes.
+        apart = 1 - ops.sum(_unit(head) * directions, axis=1)
+        value += HEAD * math.log(count) * ops.mean(apart / (1 + seen / EVIDENCE))
+    balance = _balance(ops.sum(weights * top, axis=0))
+    value *= balance * balance * (1 - 1 / count) * min(1, units / (8 * math.log(count))) ** 2
+
+    # Learning from the errors, not the class means, keeps similar classes' prototypes apart.
+    errors = matmul(ops.transpose(weights * (members - roots * roots)), rows)
+    arrivals = ops.sum(ops.sign(weights) * members, axis=0)
+    kept = at_least(1 - (1 - MEMORY) * arrivals, MEMORY)[:, None]
+    updated = ops.stop_gradient(kept * prototypes + errors), seen + arrivals
+
+    skip = ((balance < 1e-6) | (variance <= UNDERFLOW) | invalid) & ~ops.isnan(value)
+    forget = skip | ops.isnan(value)
+    state = State(*(ops.where(forget, *pair) for pair in zip(state, updated, strict=True)))
+    return Penalty(ops.where(skip, ops.zeros_like(value), value), skip), state
+
+
+def _memberships(batch: Batch, count: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Each row's shares in the classes and in its largest ones, the weights, and any bad label."""
+    classes, weights = read(batch.labels, batch.weights)
+    if not isinstance(classes, Ids):
+        return classes.shares, classes.top, weights, ops.any(classes.invalid)
+    ids = ops.cast(classes.ids, weights.dtype)
+    members = ops.cast(ids[:, None] == ops.arange(count, dtype=weights.dtype), weights.dtype)
+    return members, members, weights, ops.any((weights != 0) & (ops.sum(members, axis=1) == 0))
+
+
+def _balance(shares: Tensor) -> Tensor:
+    """The entropy of the batch's classes, over the most that so many can have."""
+    entropy = -ops.sum(shares * ops.log(nonzero(shares)))
+    return entropy / ops.log(at_least(ops.sum(ops.sign(shares)), 2))
+
+
+def _unit(rows: Tensor) -> Tensor:
+    return rows * ops.rsqrt(nonzero(ops.sum(rows * rows, axis=1, keepdims=True)))

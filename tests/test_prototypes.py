@@ -1,0 +1,232 @@
+"""The recommended layer: its formula, its state, and what `attach` tells it."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import keras_cdm
+from keras_cdm import backend
+from keras_cdm.batches import prepare
+from keras_cdm.prototypes import State, prototype
+from tests import reference
+from tests.helpers import assert_close, every_mode, only_on, sample, to_numpy, value_and_gradient
+from tests.models import LABELS, Subclassed, X, classifier, compiled, fit, weights_of
+
+RANDOM = np.random.default_rng(0)
+PROTOTYPES, KERNEL = RANDOM.normal(size=(2, 5, 9)).astype("float32")
+STATE = PROTOTYPES, np.array([0, 30, 100, 500, 7], "float32")
+ROWS, IDS = sample(14, 9, classes=4)  # the fifth class is absent
+WEIGHTS = (RANDOM.random(14) * (np.arange(14) != 3)).astype("float32")
+ONE_HOT = np.eye(5, dtype="float32")[IDS]
+FORMS = {
+    "ids": IDS,
+    "unlabelled": np.where(np.arange(14) % 5, IDS, -1),
+    "smoothed": 0.9 * ONE_HOT + 0.02,
+    "mixed": 0.7 * ONE_HOT + 0.3 * np.roll(ONE_HOT, 1, 0),
+    "multi-hot": np.maximum(ONE_HOT, np.roll(ONE_HOT, 1, 0)),
+}
+
+
+def outcome(x, labels, weights=None):
+    batch = prepare(x, labels, weights, None, None)
+    *state, head = (backend.constant(array, batch.rows) for array in (*STATE, KERNEL))
+    return prototype(batch, State(*state), head)
+
+
+def assert_unchanged(state):
+    for actual, expected in zip(state, STATE, strict=True):
+        np.testing.assert_array_equal(to_numpy(actual), expected)
+
+
+def value(x, labels, weights=None):
+    return outcome(x, labels, weights)[0].value
+
+
+def naive(rows, labels, weights=None):
+    return reference.prototype(rows, labels, STATE, KERNEL.T, weights)
+
+
+@every_mode
+@pytest.mark.parametrize("form", FORMS)
+def test_value_and_gradient(form, mode):
+    actual, gradient = value_and_gradient(value, ROWS, FORMS[form], mode, weights=WEIGHTS)
+    arguments = ROWS.astype("float64"), FORMS[form], WEIGHTS.astype("float64")
+    assert_close(actual, naive(*arguments)[0])
+    assert_close(gradient, reference.gradient(lambda *a: naive(*a)[0], *arguments))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_next_prototypes(form):
+    expected = naive(ROWS.astype("float64"), FORMS[form], WEIGHTS)[1]
+    for actual, part in zip(outcome(ROWS, FORMS[form], WEIGHTS)[1], expected, strict=True):
+        assert_close(to_numpy(actual), part)
+
+
+@pytest.mark.parametrize("seed, scale, shift", [(0, 1e-12, 0), (1, 1e12, 0), (2, 1, 1e3)])
+def test_order_scale_and_shift_change_nothing(seed, scale, shift):
+    order = np.random.default_rng(seed).permutation(14)
+    x = (ROWS[order] * scale + shift).astype("float32")
+    actual, gradient = value_and_gradient(value, x, IDS[order])
+    assert_close(actual, naive(ROWS.astype("float64"), IDS)[0])
+    expected = reference.gradient(lambda *a: naive(*a)[0], x.astype("float64"), IDS[order])
+    assert_close(gradient, expected)
+
+
+def test_a_batch_without_a_pair_is_penalised():
+    assert_close(to_numpy(value(ROWS[:5], np.arange(5))), naive(ROWS[:5], np.arange(5))[0])
+
+
+@pytest.mark.parametrize(
+    "x, labels",
+    [
+        (ROWS, 0 * IDS),
+        (ROWS, 0 * IDS - 1),
+        (ROWS, IDS + 2),
+        (ROWS, IDS + 0.5),
+        (ROWS, 3 * ONE_HOT + 1),
+        (0 * ROWS + 7, IDS),
+        (ROWS[:1], IDS[:1]),
+        (ROWS[:0], IDS[:0]),
+    ],
+)
+def test_an_undefined_batch_is_skipped_and_forgotten(x, labels):
+    labels = labels.astype("float32")
+    actual, gradient = value_and_gradient(value, x, labels)
+    penalty, updated = outcome(x, labels)
+    assert actual == 0 and not gradient.any() and penalty.skip
+    assert_unchanged(updated)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_nan_is_passed_on_but_not_remembered(bad):
+    x = np.where(np.arange(14)[:, None] == 3, bad, ROWS).astype("float32")
+    penalty, updated = outcome(x, IDS)
+    assert np.isnan(to_numpy(penalty.value)) and not penalty.skip
+    assert_unchanged(updated)
+    actual, gradient = value_and_gradient(value, x, IDS, weights=WEIGHTS)  # its weight is 0
+    assert_close(actual, naive(ROWS, IDS, WEIGHTS)[0])
+    assert np.isfinite(gradient).all()
+
+
+@pytest.mark.parametrize("outputs", [3, 1])
+def test_fit_follows_the_naive_steps(outputs):
+    keras.utils.set_random_seed(0)
+    stack = [layers.Dense(12, "tanh", use_bias=False), layers.Dense(outputs, use_bias=False)]
+    model, labels = keras.Sequential([keras.Input((6,)), *stack]), LABELS % max(outputs, 2)
+    model.compile(keras.optimizers.SGD(0.5), lambda y, z: 0 * z[:, 0])
+    weights = weights_of(model).astype("float64")
+    state = np.zeros((max(outputs, 2), 12)), np.zeros(max(outputs, 2))
+
+    def step(weights):
+        kernel = weights[72:].reshape(12, outputs) * (1 if outputs > 1 else np.array([-1, 1]))
+        return reference.prototype(np.tanh(X @ weights[:72].reshape(6, 12)), labels, state, kernel)
+
+    values = []
+    for _ in range(3):
+        penalty, updated = step(weights)
+        weights = weights - 0.5 * 2 * reference.gradient(lambda w: step(w)[0], weights)
+        values, state = [*values, 2 * penalty], updated
+    history = fit(keras_cdm.attach(model), y=labels, batch_size=22, epochs=3, validation_split=0)
+    assert_close(np.array(history["loss"]), values)
+    assert_close(weights_of(model), weights)
+
+
+def test_only_training_changes_the_prototypes():
+    trainer = compiled(keras_cdm.attach(classifier()))
+    [layer] = trainer.regularizers.values()
+    trainer.evaluate(X, LABELS, verbose=0), trainer.predict(X, verbose=0)
+    assert layer.prototypes.shape == (3, 12) and not layer.prototypes.numpy().any()
+
+
+@pytest.mark.parametrize("kind", [classifier, Subclassed])
+def test_a_head_on_frozen_features_is_left_alone(kind):
+    def train(wrap):
+        keras.utils.set_random_seed(0)
+        (model := kind())(X)
+        model.get_layer("hidden").trainable = False
+        fit(compiled(wrap(model)))
+        return weights_of(model)
+
+    with pytest.warns(UserWarning, match="trains nothing"):
+        np.testing.assert_allclose(train(keras_cdm.attach), train(lambda m: m), atol=1e-6)
+
+
+def test_a_convolutional_head_counts_as_the_sum_of_its_taps():
+    head, maps = layers.Conv1D(3, 2), RANDOM.normal(size=(22, 4, 5)).astype("float32")
+    stack = [layers.Dense(9), layers.Dropout(0.5), head, layers.GlobalAveragePooling1D()]
+    trainer = keras_cdm.attach(keras.Sequential([keras.Input((4, 5)), *stack]))
+    [layer] = trainer.regularizers.values()
+    layer.prototypes.assign(PROTOTYPES[:3])
+    trainer(maps, labels=LABELS, training=True)
+    rows, kernel = to_numpy(stack[0](maps)).mean(axis=1), head.kernel.numpy().sum(axis=0)
+    expected = 2 * reference.prototype(rows, LABELS, (PROTOTYPES[:3], np.zeros(3)), kernel)[0]
+    assert_close(to_numpy(trainer.losses[0]), expected)
+
+
+@pytest.mark.parametrize("kind", [classifier, Subclassed])
+def test_a_weight_file_resumes_the_prototypes_or_starts_them_afresh(kind, tmp_path):
+    def make(*regularizer):
+        (model := kind())(X)
+        return keras_cdm.attach(model, *regularizer)
+
+    path, first, second = tmp_path / "a.weights.h5", compiled(make()), make()
+    fit(first)
+    first.save_weights(path)
+    second.load_weights(path)
+    [saved], [loaded] = first.regularizers.values(), second.regularizers.values()
+    assert saved.prototypes.numpy().any()
+    np.testing.assert_array_equal(loaded.prototypes.numpy(), saved.prototypes.numpy())
+    assert loaded.seen.numpy().tolist() == np.bincount(LABELS).tolist()
+    (other := make(keras_cdm.CDMRegularization())).load_weights(path)
+    other.save_weights(path)
+    second.load_weights(path)
+    assert not loaded.prototypes.numpy().any()
+
+
+@pytest.mark.parametrize("rows", [False, True])
+def test_by_hand_it_is_the_named_site(rows):
+    make = functools.partial(keras_cdm.PrototypeRegularization, name="ours")
+    y = np.eye(3, dtype="float32")[LABELS] if rows else LABELS
+    loss = "categorical_crossentropy" if rows else "sparse_categorical_crossentropy"
+    by_hand = classifier(make(classes=None if rows else 3), y.shape[1:])
+    attached = keras_cdm.attach(classifier(), {"hidden": make()})
+    expected = fit(compiled(attached, loss), y=y)
+    actual = fit(compiled(by_hand, loss), [X, y], y)
+    assert actual == {key: pytest.approx(values) for key, values in expected.items()}
+    assert keras_cdm.detach(by_hand).count_params() == attached.original.count_params()
+
+
+def test_the_config_stores_every_argument():
+    arguments = {"factor": 3, "classes": 7, "data_format": "channels_first", "synchronized": False}
+    config = keras_cdm.PrototypeRegularization(**arguments).get_config()
+    copy = keras_cdm.PrototypeRegularization.from_config(config)
+    assert arguments.items() <= copy.get_config().items()
+
+
+def test_errors_name_the_cause():
+    with pytest.raises(ValueError, match="Pass `classes=`"):
+        classifier(keras_cdm.PrototypeRegularization())
+    with pytest.raises(ValueError, match=r"layer\(\[activations, labels\]\)"):
+        keras_cdm.PrototypeRegularization()(keras.Input((4,)))
+    layer = keras_cdm.PrototypeRegularization()
+    trainer = keras_cdm.attach(classifier(), {"hidden": layer, "classes": layer})
+    with pytest.raises(ValueError, match="built for 12 units and 3 classes. Received: 3 units"):
+        trainer(X, labels=LABELS, training=True)
+
+
+@only_on("torch")
+@pytest.mark.parametrize("form", ["ids", "mixed"])
+def test_torch_compiles_one_graph(form):
+    import torch
+
+    def function(x, labels, state):
+        return prototype(
+            prepare(x, labels, None, None, None), State(state, state[:, 0] ** 2), state + 1
+        )[0].value
+
+    arguments = list(map(ops.convert_to_tensor, (ROWS, FORMS[form], PROTOTYPES)))
+    whole = torch.compile(function, backend="eager", fullgraph=True, dynamic=False)
+    assert float(whole(*arguments)) == pytest.approx(float(function(*arguments)))
