@@ -143,6 +143,7 @@ HAZARDS = {
     "512 GELU units": Hazard(digits, width=512, activation="gelu", batch=64),
     "only a batch norm before the head": Hazard(digits, 4000, network="linear", rate=1e-2),
     # Batches
+    "batch 2": Hazard(clothes, batch=2, steps=8000, rate=5e-4),
     "batch 8": Hazard(clothes, batch=8, steps=3000, rate=1e-3),
     "batch 8, 2 classes": Hazard(shirts, batch=8, steps=3000, rate=1e-3),
     "batch 512": Hazard(digits, 4000, batch=512, steps=300, rate=1e-2),

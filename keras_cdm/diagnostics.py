@@ -40,8 +40,8 @@ class Probe(keras.Model):
         self.built = True
 
     def call(self, inputs: Any) -> tuple[Tensor, Tensor]:
-        _, [(_, activations, padding), *_] = self.wiring.run(inputs, training=False)
-        return self.pool(activations, **({} if padding is None else {"mask": padding}))
+        _, [(_, activations, options), *_] = self.wiring.run(inputs, training=False)
+        return self.pool(activations, **options)
 
 
 def covariance_statistics(rows: Tensor, labels: Tensor, weights: Tensor) -> dict[str, float]:

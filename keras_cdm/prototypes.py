@@ -44,7 +44,9 @@ def prototype(batch: Batch, state: State, head: Tensor | None) -> tuple[Penalty,
         apart = 1 - ops.sum(_unit(head) * directions, axis=1)
         value += HEAD * math.log(count) * ops.mean(apart / (1 + seen / EVIDENCE))
     balance = _balance(ops.sum(weights * top, axis=0))
-    value *= balance * balance * (1 - 1 / count) * min(1, units / (8 * math.log(count))) ** 2
+    room = min(1, units / (8 * math.log(count)))
+    sample = 1 - at_least(8 - ops.sum(ops.sign(weights)), 0) / 7  # few rows give a poor centre
+    value *= balance * balance * sample * (room * room * (1 - 1 / count))
 
     # Learning from the errors, not the class means, keeps similar classes' prototypes apart.
     errors = matmul(ops.transpose(weights * (members - roots * roots)), rows)

@@ -342,6 +342,5 @@ class _Penalties(keras.Layer):
                     "To put layers around a model, do that first, and attach to the result."
                 )
             inputs = [x, labels] if regularizer.needs_labels else x
-            options = {key: value for key, value in options.items() if value is not None}
             regularizer(inputs, sample_weight=sample_weight, training=True, **options)
         return []

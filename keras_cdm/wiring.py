@@ -91,6 +91,7 @@ class Wiring:
                 if regularizer.needs_sizes:
                     self._size(regularizer, activations, outputs)
                     options["head"] = site.kernel(self.model)
+                options = {name: value for name, value in options.items() if value is not None}
                 found.append((regularizer, activations, options))
         return outputs, found
 

@@ -110,7 +110,8 @@ def prototype(rows, labels, state, kernel=None, weights=None):
     balance = -(shares * np.log(shares)).sum() / np.log(len(shares))
     room = min(1, units / (8 * np.log(count)))
     state = updated, seen + member[weights > 0].sum(axis=0)
-    return (balance * room) ** 2 * (1 - 1 / count) * value, state
+    sample = min(1, ((weights > 0).sum() - 1) / 7)
+    return (balance * room) ** 2 * sample * (1 - 1 / count) * value, state
 
 
 def decov(rows, labels=None, weights=None):

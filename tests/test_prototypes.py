@@ -75,6 +75,27 @@ def test_order_scale_and_shift_change_nothing(seed, scale, shift):
     assert_close(gradient, expected)
 
 
+@only_on("torch")
+@pytest.mark.parametrize("form", ["ids", "smoothed"])
+def test_products_that_round_their_inputs_to_tf32(form, monkeypatch):
+    import torch
+
+    def rounded(tensor):
+        mantissa, exponent = torch.frexp(tensor.detach())
+        return tensor + (torch.ldexp((mantissa * 2**11).round(), exponent - 11) - tensor.detach())
+
+    def matmul(left, right):
+        result = rounded(left) @ rounded(right)
+        result.register_hook(rounded)  # the backward pass is a product too
+        return result
+
+    monkeypatch.setattr("keras_cdm.prototypes.matmul", matmul)
+    actual, gradient = value_and_gradient(value, ROWS, FORMS[form])
+    arguments = ROWS.astype("float64"), FORMS[form]
+    assert_close(actual, naive(*arguments)[0], 1e-3)
+    assert_close(gradient, reference.gradient(lambda *a: naive(*a)[0], *arguments), 1e-3)
+
+
 def test_a_batch_without_a_pair_is_penalised():
     assert_close(to_numpy(value(ROWS[:5], np.arange(5))), naive(ROWS[:5], np.arange(5))[0])
 
