@@ -24,10 +24,11 @@ elif BACKEND == "torch":
 def product(left: Tensor, right: Tensor) -> Tensor:
     """A matrix product with float32's precision, whatever the user's settings are."""
     if rounds_products(left):
-        # One product of three times the length: high·high + high·low + low·high.
+        # One product of four times the length, of the high and low parts. The smallest go first.
         left_high, right_high = _leading_bits(left), _leading_bits(right)
-        left = ops.concatenate([left_high, left_high, left - left_high], axis=-1)
-        right = ops.concatenate([right_high, right - right_high, right_high], axis=-2)
+        left_low, right_low = left - left_high, right - right_high
+        left = ops.concatenate([left_low, left_high, left_low, left_high], axis=-1)
+        right = ops.concatenate([right_low, right_low, right_high, right_high], axis=-2)
     return matmul(left, right)
 
 

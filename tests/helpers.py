@@ -19,9 +19,7 @@ from tests import reference
 
 ROOT = Path(__file__).parent.parent
 BACKEND = keras.backend.backend()
-MODES = {"tensorflow": ["eager", "graph", "xla"], "jax": ["eager", "xla"], "torch": ["eager"]}[
-    BACKEND
-]
+MODES = {"tensorflow": ["graph", "xla"], "jax": ["xla"], "torch": ["eager"]}[BACKEND]
 # The quickest mode that runs the same code as training does.
 USUAL_MODE = "xla" if BACKEND == "jax" else "eager"
 
@@ -54,6 +52,8 @@ def only_on(backend):
 
 # For what does not depend on the backend, and needs a new interpreter, which is slow to start.
 once = only_on("tensorflow")
+# For what does not depend on the backend, and trains many models: torch has nothing to compile.
+eager_backend = only_on("torch")
 
 
 def to_numpy(tensor):

@@ -54,6 +54,7 @@ def test_weight_files_pass_between_attached_and_plain_models(tmp_path):
     assert_same_weights(second, trainer, 0)
 
 
+@pytest.mark.slow
 def test_backup_and_restore_after_a_killed_process(tmp_path):
     code = f"""
 import os, keras

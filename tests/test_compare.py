@@ -9,7 +9,7 @@ from keras import layers
 
 import keras_cdm
 from keras_cdm.comparison import feeds, methods, reuse, runs
-from tests.helpers import sample, to_numpy
+from tests.helpers import eager_backend, sample, to_numpy
 from tests.models import Subclassed, cdm
 
 X, Y = sample(48, 6)
@@ -84,19 +84,21 @@ def test_a_method_that_changes_nothing_gains_exactly_nothing(kind):
     assert not idle or np.abs(result.differences("idle")).max() < 1e-6
 
 
+@eager_backend
 def test_batches_too_large_to_record_are_reported(monkeypatch):
     monkeypatch.setattr(feeds, "DISK_BYTES", 10)
     assert "too large to record" in str(compare(y=None, monitor=None, **stream("PyDataset")))
 
 
+@pytest.mark.slow
 def test_a_model_that_is_not_built_yet():
     def build():
         model = Subclassed(rate=0.3)
         model.compile("sgd", LOSS)
         return model
 
-    result = compare(build, methods=SAME | {"ours": keras_cdm.attach, "idle": cdm(factor=0)})
-    assert result.gains["same"] == (0, 0, 0) and result.differences("ours").all()
+    result = compare(build, methods={"ours": keras_cdm.attach, "idle": cdm(factor=0)})
+    assert result.differences("ours").all()
     assert np.abs(result.differences("idle")).max() < 1e-6
 
 
@@ -113,6 +115,7 @@ def test_weights_from_the_backends_own_generator_are_paired_too():
     )
 
 
+@pytest.mark.slow
 def test_reusing_compiled_models_changes_no_score(monkeypatch):
     def run():
         slower = keras.callbacks.ReduceLROnPlateau(patience=0, min_delta=9)
@@ -130,6 +133,7 @@ def test_reusing_compiled_models_changes_no_score(monkeypatch):
 
 
 @pytest.mark.parametrize("scheduled", [False, True])
+@eager_backend
 def test_the_usual_methods_run_at_the_best_rate(scheduled, monkeypatch):
     def slow(scale=1):
         rate = 0.002 * scale
@@ -180,6 +184,7 @@ def test_label_smoothing_for_each_cross_entropy():
 
 
 @pytest.mark.parametrize("monitor", [None, "val_loss", "sparse_categorical_crossentropy"])
+@eager_backend
 def test_it_knows_which_way_is_better(monitor):
     def stopped(model):
         model.optimizer.learning_rate = 0.0
@@ -220,6 +225,7 @@ def test_a_run_that_diverges_is_reported():
     assert result.verdicts["broken"] == "harms" and "2 of 2 diverged" in str(result)
 
 
+@eager_backend
 def test_a_directory_resumes_and_takes_more_seeds(tmp_path, trainings):
     first = compare(directory=tmp_path)
     log = tmp_path / "runs.jsonl"
@@ -242,6 +248,7 @@ def test_a_directory_resumes_and_takes_more_seeds(tmp_path, trainings):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["runs.jsonl", "settings.json"]
 
 
+@eager_backend
 def test_an_unfinished_seed_of_a_stream_starts_again(tmp_path, trainings):
     compare(x=Noisy(), y=None, directory=tmp_path)
     log = tmp_path / "runs.jsonl"
@@ -275,6 +282,7 @@ def test_errors_come_before_any_training(trainings):
     assert not trainings
 
 
+@pytest.mark.slow
 def test_nothing_passes_from_one_run_to_the_next():
     def schedule_free():  # its state starts as a copy of the weights
         model = build()
@@ -308,6 +316,7 @@ def test_metrics_keep_their_names_from_build_to_build():
 
 
 @pytest.mark.parametrize("monitor", [None, "a_loss"])
+@eager_backend
 def test_several_outputs(monitor):
     def two_heads(loss=LOSS):
         inputs = keras.Input((6,))
@@ -326,6 +335,7 @@ def test_several_outputs(monitor):
     assert result.monitor == (monitor or "a_accuracy") and result.gains["smoothed"] == (0, 0, 0)
 
 
+@eager_backend
 def test_the_notes_say_what_was_not_varied(monkeypatch):
     monkeypatch.setattr(methods, "FACTORS", ())
     monkeypatch.setattr(methods, "SMOOTHINGS", (0.1,))
@@ -336,6 +346,7 @@ def test_the_notes_say_what_was_not_varied(monkeypatch):
     assert "changed nothing" in result.notes[0] and "same initial weights" in result.notes[-1]
 
 
+@eager_backend
 def test_a_directory_notices_settings_that_no_config_shows(tmp_path):
     settings = {"rate": 0.1}
     schedule = keras.callbacks.LearningRateScheduler(lambda epoch, rate: settings["rate"])

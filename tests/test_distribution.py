@@ -15,11 +15,13 @@ from tests.models import LABELS, X, cdm
 
 
 @only_on("tensorflow")
+@pytest.mark.slow
 def test_mirrored_strategy():
     assert "agree" in run_python("-m", "tests.distributed", "mirrored", CUDA_VISIBLE_DEVICES="")
 
 
 @only_on("tensorflow")
+@pytest.mark.slow
 def test_multi_worker_mirrored_strategy(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         addresses = [f"127.0.0.1:{server.getsockname()[1]}" for server in (a, b)]

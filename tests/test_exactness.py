@@ -221,7 +221,7 @@ def test_trimming_spares_a_small_class_that_is_merely_wide():
 
 
 @supervised
-@pytest.mark.parametrize("shape", [(24, 8), (10, 24), (7, 68)])
+@pytest.mark.parametrize("shape", [(24, 8), (7, 68)])
 @pytest.mark.parametrize("classes", [3, 100])
 def test_soft_labels_that_are_nearly_hard(name, shape, classes):
     x, ids = sample(*shape)

@@ -21,10 +21,8 @@ from benchmarks import (
     timing,
     training,
 )
-from tests.helpers import ROOT, only_on, run_program
+from tests.helpers import ROOT, eager_backend, only_on, run_program
 
-# These use the public API alone, so one backend is enough; torch has nothing to compile.
-eager_backend = only_on("torch")
 needs_keras_hub = pytest.mark.skipif(
     not importlib.util.find_spec("keras_hub"), reason="needs keras-hub"
 )

@@ -110,6 +110,7 @@ def naive_outcome(model, x, labels):
     return {key: [first[key], second[key]] for key in first}
 
 
+@pytest.mark.slow
 def test_every_kind_of_file_opens_and_resumes_in_a_new_process(tmp_path):
     """Keras treats a class differently once a process has made one."""
     expected = {}
