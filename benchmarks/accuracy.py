@@ -38,7 +38,7 @@ METHODS = {
     SMOOTHING: (rivals.smoothing, (0.05, 0.15, 0.3)),
     "Dropout": (rivals.dropout, (0.1, 0.25, 0.5)),
     "MixUp": (rivals.mixup, (0.1, 0.3, 1)),
-    "Supervised contrastive": (rivals.on_features(rivals.supervised_contrastive), (0.1, 0.4, 1.6)),
+    "Supervised contrastive": (rivals.on_features(rivals.supervised_contrastive), (0.4, 1.6, 5)),
     "Within-class variance": (rivals.on_features(rivals.within_class_variance), (0.3, 1, 3)),
     "MCR²": (rivals.on_features(rivals.coding_rate), (0.03, 0.1, 0.3)),
     GCE: (rivals.generalised_cross_entropy, (0.3, 0.5, 0.7)),

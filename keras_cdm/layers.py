@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import keras
@@ -41,6 +42,7 @@ class Regularization(keras.layers.Layer):
                 "shuffled."
             )
         self.log = PenaltyLog(self.name, advice)
+        self._added = SimpleNamespace()  # out of sight of Keras's tracking
 
     def penalty(self, batch: Batch) -> Penalty:
         """A subclass may take further arguments, which a call passes on."""
@@ -113,13 +115,15 @@ class Regularization(keras.layers.Layer):
         batch = batch._replace(rows=rows)
         self.log.begin(training is not None, used)
         calls = itertools.count(self.log.calls if self.losses else 0)  # earlier ones in this step
-        self.add_loss(
-            backend.loss_across_replicas(
-                lambda part: self._loss(self.penalty(part, **extras), next(calls)),
-                batch,
-                self.synchronized,
-            )
+        loss = backend.loss_across_replicas(
+            lambda part: self._loss(self.penalty(part, **extras), next(calls)),
+            batch,
+            self.synchronized,
         )
+        # On JAX, Keras drops the losses whose `id` a layer's last ones had. If those were freed,
+        # another layer's new loss could get such an id.
+        self._added.losses = [*self.losses, loss]
+        self.add_loss(loss)
         return activations
 
     def compute_output_spec(

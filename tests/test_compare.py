@@ -363,3 +363,11 @@ def test_a_directory_notices_settings_that_no_config_shows(tmp_path):
     settings["rate"] = 0.2
     with pytest.raises(ValueError, match="other settings: arguments"):
         compare(lambda: subclassed(0.1), callbacks=[schedule], directory=tmp_path)
+
+
+def test_a_model_cut_out_of_another_is_described_the_same_each_time():
+    def top():
+        model = build()
+        return keras.Model(model.get_layer("hidden").output, model.outputs[0])
+
+    assert reuse.describe(top()) == reuse.describe(top())

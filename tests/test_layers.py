@@ -1,7 +1,9 @@
 """The layers inside hand-built models."""
 
+import gc
 import re
 import warnings
+import weakref
 
 import keras
 import numpy as np
@@ -20,6 +22,7 @@ from tests.helpers import (
     assert_close,
     call,
     every_penalty,
+    only_on,
     sample,
     supervised,
     to_numpy,
@@ -250,3 +253,19 @@ def test_with_labels_feeds_a_two_input_model():
     model = bare_model(keras_cdm.CDMRegularization(1.0))
     history = model.fit(dataset.map(keras_cdm.with_labels), shuffle=False, verbose=0).history
     assert_close(history["loss"][0], P)
+
+
+@only_on("jax")
+def test_a_loss_outlives_its_trace(monkeypatch):
+    """Keras remembers its `id`, and drops the next trace's loss that gets the same one."""
+    added, add_loss = [], keras.Layer.add_loss
+
+    def watched(layer, loss):
+        added.append(weakref.ref(loss))
+        add_loss(layer, loss)
+
+    monkeypatch.setattr(keras.Layer, "add_loss", watched)
+    model = compiled(classifier(keras_cdm.DeCovRegularization()))
+    fit(model, [X, LABELS], batch_size=22)
+    gc.collect()
+    assert added[-1]() is not None
