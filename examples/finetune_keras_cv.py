@@ -49,10 +49,11 @@ def fit(model: keras.Model, learning_rate: float, epochs: int) -> None:
 
 
 model = build("mixed_float16" if options.mixed_precision else "float32")
+[backbone] = (layer for layer in model.layers if isinstance(layer, keras.Model))
 # The penalty trains the layers before the head, so it has nothing to do while they are frozen.
-model.get_layer(index=2).trainable = False
+backbone.trainable = False
 fit(model, 1e-3, options.frozen_epochs)
-model.get_layer(index=2).trainable = True
+backbone.trainable = True
 fit(keras_cdm.attach(model), options.learning_rate, options.epochs)
 
 # A copy in float32, which TFLite can convert, and without the optimizer.

@@ -9,9 +9,13 @@ from pathlib import Path
 
 import keras
 import keras_hub
+import numpy as np
 
 import keras_cdm
 from keras_cdm import images
+
+MEAN, DEVIATION = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+IMAGENET = (1 / 255 / DEVIATION).tolist(), (-MEAN / DEVIATION).tolist()
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", help="a tensorflow-datasets name, or a folder of class folders")
@@ -34,11 +38,16 @@ shape = (options.image_size, options.image_size, 3)
 
 def build(policy: str) -> keras.Model:
     keras.config.set_dtype_policy(policy)
-    backbone = keras_hub.models.Backbone.from_preset(options.preset, image_shape=shape)
-    # The bare backbone does not standardise its input. The preset's converter knows how.
+    backbone = keras_hub.models.Backbone.from_preset(options.preset)
+    if isinstance(backbone, keras_hub.models.DINOV2Backbone):  # it adapts to a size as it loads
+        backbone = keras_hub.models.Backbone.from_preset(options.preset, image_shape=shape)
+    side = backbone.inputs[0].shape[1] or options.image_size  # ViT takes only its own
+    # The bare backbone does not standardise its input. Without a converter, it expects ImageNet's.
     converter = keras_hub.layers.ImageConverter.from_preset(options.preset)
+    scaling = (converter.scale or 1.0, converter.offset or 0.0) if converter else IMAGENET
     pixels = keras.Input(shape)
-    x = keras.layers.Rescaling(converter.scale or 1.0, converter.offset or 0.0)(pixels)
+    x = keras.layers.Resizing(side, side)(pixels) if side != options.image_size else pixels
+    x = keras.layers.Rescaling(*scaling)(x)
     x = backbone(keras.tree.pack_sequence_as(backbone.input, [x]))  # some take a dict
     x = x[:, 0] if len(x.shape) == 3 else keras.layers.GlobalAveragePooling2D()(x)  # class token
     return keras.Model(pixels, keras.layers.Dense(len(names), dtype="float32")(x))
@@ -52,10 +61,11 @@ def fit(model: keras.Model, learning_rate: float, epochs: int) -> None:
 
 
 model = build("mixed_float16" if options.mixed_precision else "float32")
+[backbone] = (layer for layer in model.layers if isinstance(layer, keras.Model))
 # The penalty trains the layers before the head, so it has nothing to do while they are frozen.
-model.get_layer(index=2).trainable = False
+backbone.trainable = False
 fit(model, 1e-3, options.frozen_epochs)
-model.get_layer(index=2).trainable = True
+backbone.trainable = True
 fit(keras_cdm.attach(model), options.learning_rate, options.epochs)
 
 # A copy in float32, which TFLite can convert, and without the optimizer.

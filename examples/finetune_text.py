@@ -1,6 +1,7 @@
 """Fine-tunes a keras-hub text classifier: python finetune_text.py tickets.csv"""
 
 import argparse
+import csv
 import json
 from pathlib import Path
 
@@ -26,11 +27,10 @@ if options.output.suffix != ".keras" or options.output.exists():
 options.output.parent.mkdir(parents=True, exist_ok=True)
 
 try:
-    table = pandas.read_csv(
-        options.data, sep=None, engine="python", dtype=str, na_filter=False, encoding="utf-8-sig"
-    )
+    verbatim = {"dtype": str, "na_filter": False, "index_col": False, "encoding": "utf-8-sig"}
+    table = pandas.read_csv(options.data, sep=None, engine="python", **verbatim)
     table = table.rename(columns=lambda name: name.strip().lower())[["text", "label"]]
-except (OSError, KeyError, ValueError) as error:
+except (OSError, KeyError, ValueError, csv.Error) as error:
     parser.error(f"expected a CSV file in UTF-8 with the columns text and label: {error}")
 table = table.fillna("").map(str.strip)
 table = table[(table != "").any(axis=1)]  # spreadsheets leave empty rows
@@ -38,8 +38,8 @@ if len(gaps := table.index[(table == "").any(axis=1)]):
     parser.error(f"these rows below the header lack a text or a label: {(gaps + 1).tolist()}")
 table = table.sample(frac=1, random_state=0)
 labels, names = pandas.factorize(table["label"], sort=True)
-if len(names) < 2:
-    parser.error(f"expected two or more different labels, not {names.tolist()}")
+if len(names) < 2 or not names.str.casefold().is_unique:
+    parser.error(f"expected two or more labels that differ by more than case: {names.tolist()}")
 texts, held = table["text"].tolist(), 1 + len(table) // 10
 
 model = keras_hub.models.TextClassifier.from_preset(options.preset, num_classes=len(names))

@@ -224,7 +224,7 @@ def test_keras_cv_example_on_tfds(tmp_path, capsys):
 def test_keras_hub_example_on_class_folders(kind, class_folders, tmp_path, capsys):
     backbone = {
         "resnet": lambda: make_backbone("keras_hub"),
-        "vit": lambda: keras_hub.models.ViTBackbone((32, 32, 3), 16, 1, 2, 8, 8),
+        "vit": lambda: keras_hub.models.ViTBackbone((16, 16, 3), 8, 1, 2, 8, 8),
         "dinov2": lambda: keras_hub.models.DINOV2Backbone(8, 1, 8, 2, 8, image_shape=(32, 32, 3)),
     }[kind]()
     backbone.save_to_preset(preset := str(tmp_path / "preset"))
@@ -232,7 +232,8 @@ def test_keras_hub_example_on_class_folders(kind, class_folders, tmp_path, capsy
     options = SMALL + ["--mixed-precision"] * (kind == "resnet")
     data = class_folders / "speckles"
     saved, trained = finetune("finetune_keras_hub", data, preset, tmp_path, capsys, *options)
-    assert (trained.layers[2].layers[-1].compute_dtype == "float16") == (kind == "resnet")
+    [backbone] = (layer for layer in trained.layers if isinstance(layer, keras.Model))
+    assert (backbone.layers[-1].compute_dtype == "float16") == (kind == "resnet")
     np.testing.assert_allclose(saved(IMAGES), trained(IMAGES), atol=0.05)
 
 
