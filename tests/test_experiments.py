@@ -96,19 +96,19 @@ def test_accuracy_benchmark(photos, monkeypatch, capsys):
         start=(0.01, 1),
     )
     monkeypatch.setitem(accuracy.NETWORKS, "convnet", network)
-    names = {"cifar10-scratch": 0.25, "caltech101-scratch": 0.0, "hwu64-wrong": 0.25}
+    names = {"cifar10-scratch": 0.25, "cifar100-scratch": 0.0, "hwu64-wrong": 0.25}
     for name, wrong in names.items():
         monkeypatch.setitem(accuracy.TASKS, name, dataclasses.replace(task, wrong=wrong))
-    clean, noisy = (accuracy.splits(name, photos) for name in ("caltech101-scratch", "hwu64-wrong"))
+    clean, noisy = (accuracy.splits(name, photos) for name in ("cifar100-scratch", "hwu64-wrong"))
     assert [(a[1] != b[1]).sum() for a, b in zip(clean, noisy, strict=True)] == [6, 0, 0]
     assert len({image.tobytes() for x, _ in clean for image in x}) == 48
 
     options = ["--data", str(photos), "--output", str(photos), "--tasks"]
-    accuracy.main(["schedules", *options, "cifar10-scratch", "caltech101-scratch"])
+    accuracy.main(["schedules", *options, "cifar10-scratch", "cifar100-scratch"])
     with pytest.raises(SystemExit):
-        accuracy.main(["strengths", *options, "caltech101-scratch"])
+        accuracy.main(["strengths", *options, "cifar100-scratch"])
     accuracy.main(["strengths", *options, "cifar10-scratch"])
-    accuracy.main(["test", *options, "caltech101-scratch"])
+    accuracy.main(["test", *options, "cifar100-scratch"])
     accuracy.main(["report", *options[:-1]])
     output = capsys.readouterr().out
     assert "| GCE 0.5 | " in output and re.search(r"On top of smoothing \| [+-]\d", output)
