@@ -347,6 +347,17 @@ def test_the_notes_say_what_was_not_varied(monkeypatch):
 
 
 @eager_backend
+def test_a_directory_resumes_with_a_site_that_keras_numbered(tmp_path, trainings):
+    def before_head(model):
+        return keras_cdm.attach(model, {f"{model.layers[-1].name}:input": cdm()})
+
+    compare(methods={"ours": before_head}, directory=tmp_path)
+    trainings.clear()
+    compare(methods={"ours": before_head}, directory=tmp_path)
+    assert not trainings
+
+
+@eager_backend
 def test_a_directory_notices_settings_that_no_config_shows(tmp_path):
     settings = {"rate": 0.1}
     schedule = keras.callbacks.LearningRateScheduler(lambda epoch, rate: settings["rate"])

@@ -19,7 +19,7 @@ def describe(model: keras.Model) -> str:
     except (TypeError, NotImplementedError):
         config = {"module": type(model).__module__}
     text = json.dumps(config, default=lambda value: type(value).__name__)
-    return re.sub(r'_\d+(?=(CLONE)?")|, "shared_object_id": \d+', "", text)
+    return re.sub(r'_\d+(?=(CLONE)?["/:])|, "shared_object_id": \d+', "", text)
 
 
 class Pool:
