@@ -12,6 +12,7 @@ RESNET_PRESETS = {
     "resnet18": "hf://timm/resnet18.a1_in1k",
     "resnet50": "hf://timm/resnet50.a1_in1k",
 }
+MOBILENET, INCEPTION = "hf://timm/mobilenetv3_small_100.lamb_in1k", "timm/inception_v3.tv_in1k"
 # Of ImageNet's pixels, in [0, 1].
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
 
@@ -43,7 +44,8 @@ def build(
         x = mark(_resnet(x, name, pretrained), "features")
         x = mark(layers.Dense(1000, "relu")(x), "head") if head else x
     else:
-        x = mark(_application(x, network, pretrained), "features")
+        backbone = {"inception": _inception, "mobilenet": _mobilenet}[network]
+        x = mark(backbone(x, pretrained), "features")
     return keras.Model(inputs, layers.Dense(classes)(x))
 
 
@@ -70,7 +72,7 @@ def convolutions() -> list[layers.Layer]:
 
 
 def standardisation() -> layers.Layer:
-    """A bare ResNet expects ImageNet's standardisation, and does not apply it."""
+    """A bare timm backbone expects ImageNet's standardisation, and does not apply it."""
     return layers.Normalization(mean=2 * MEAN - 1, variance=(2 * STD) ** 2)
 
 
@@ -90,15 +92,44 @@ def _resnet(x: Any, name: str, pretrained: bool) -> Any:
     )(x)
 
 
-def _application(x: Any, name: str, pretrained: bool) -> Any:
-    """Both take pixels in [−1, 1] as they are."""
-    make = {"inception": keras.applications.InceptionV3, "mobilenet": keras.applications.MobileNet}
-    if name == "inception" and x.shape[1] < 75:
-        x = layers.Resizing(75, 75)(x)  # its smallest input
-    backbone = make[name](
-        include_top=False, weights="imagenet" if pretrained else None, input_shape=x.shape[1:]
-    )
-    for layer in backbone.layers:
+def _mobilenet(x: Any, pretrained: bool) -> Any:
+    import keras_hub
+
+    x = standardisation()(x)
+    if pretrained:
+        return keras_hub.models.Backbone.from_preset(MOBILENET)(x)
+    options = {"include_top": False, "weights": None, "include_preprocessing": False}
+    return keras.applications.MobileNetV3Small(x.shape[1:], **options)(x)
+
+
+def _inception(x: Any, pretrained: bool) -> Any:
+    """Keras's InceptionV3, with torchvision's batch norm and weights."""
+    x = layers.Resizing(75, 75)(x) if x.shape[1] < 75 else x  # its smallest input
+
+    def like_torchvision(layer: layers.Layer) -> layers.Layer:
         if isinstance(layer, layers.BatchNormalization):
-            layer.momentum = 0.9  # torch's default, as in the paper; 0.99 lags in short runs
+            return layers.BatchNormalization(momentum=0.9, name=layer.name)
+        return layer
+
+    backbone = keras.applications.InceptionV3(False, None, input_shape=x.shape[1:])
+    backbone = keras.models.clone_model(backbone, clone_function=like_torchvision)
+    if pretrained:
+        from huggingface_hub import hf_hub_download
+        from safetensors.numpy import load_file
+
+        saved = load_file(hf_hub_download(INCEPTION, "model.safetensors"))
+        names = [key.removesuffix(".conv.weight") for key in saved if ".conv." in key]
+        names.sort(key=lambda name: name.replace("5x5", "2x2"))  # the order that Keras builds in
+        convolutions, norms = (
+            sorted(
+                (layer for layer in backbone.layers if isinstance(layer, kind)),
+                key=lambda layer: (len(layer.name), layer.name),
+            )
+            for kind in (layers.Conv2D, layers.BatchNormalization)
+        )
+        names = [name for name in names if not name.startswith("Aux")]
+        for name, convolution, norm in zip(names, convolutions, norms, strict=True):
+            convolution.set_weights([saved[f"{name}.conv.weight"].transpose(2, 3, 1, 0)])
+            parts = ("weight", "bias", "running_mean", "running_var")
+            norm.set_weights([saved[f"{name}.bn.{part}"] for part in parts])
     return backbone(x)
