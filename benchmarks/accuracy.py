@@ -33,7 +33,7 @@ def logdet(model: keras.Model, factor: float) -> keras.Model:
 
 
 METHODS = {
-    OURS: (ours, (2,)),
+    OURS: (ours, (4,)),
     "Log-det": (logdet, (2,)),
     SMOOTHING: (rivals.smoothing, (0.05, 0.15, 0.3)),
     "Dropout": (rivals.dropout, (0.1, 0.25, 0.5)),
@@ -164,7 +164,9 @@ def main(arguments: list[str] | None = None) -> None:
         elif options.stage == "strengths":
             result = bench.compare("strengths", candidates(options.methods), range(100, 102))
         else:
-            result = bench.compare("test", finalists(options.output), range(5))
+            asked = tuple(options.methods)
+            methods = {k: v for k, v in finalists(options.output).items() if k.startswith(asked)}
+            result = bench.compare("test", methods, range(5))
         path.write_text(json.dumps(result))
 
 

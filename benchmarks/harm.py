@@ -21,6 +21,7 @@ from benchmarks.hazards import HAZARDS, Hazard, Samples
 
 DEFAULTS = {
     "Prototypes": keras_cdm.PrototypeRegularization,
+    "Prototypes, named site": lambda name: functools.partial(at_named_site, name),
     "Log-det": keras_cdm.LogDetCDMRegularization,
     "CDM": keras_cdm.CDMRegularization,
     "DeCov": keras_cdm.DeCovRegularization,
@@ -44,6 +45,12 @@ METRICS = {
 }
 LAST_STAGE = "stack2_block1_out"  # ResNet18 is frozen up to here
 FRESH_SEEDS = range(100, 120)
+
+
+def at_named_site(name: str, model: keras.Model) -> keras.Model:
+    """As in a hand-built model, the layer does not know the head there."""
+    layer = keras_cdm.PrototypeRegularization(name=name)
+    return keras_cdm.attach(model, {f"{model.layers[-1].name}:input": layer})
 
 
 class Penalties(keras.callbacks.Callback):

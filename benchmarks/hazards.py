@@ -99,6 +99,13 @@ def table(name: str, standardised: bool = True) -> Source:
     return read
 
 
+def blobs(folder: Path, split: str) -> Samples:
+    """Ten overlapping clouds of points."""
+    y = np.arange(10000, dtype="int32") % 10
+    random = np.random.default_rng(int(split == "test"))
+    return random.normal(np.eye(10, 20)[y], 0.5).astype("float32"), y
+
+
 def cifar10(folder: Path, split: str) -> Samples:
     arrays = np.load(folder / "cifar10.npz")
     return arrays[f"x_{split}"], arrays[f"y_{split}"].ravel().astype("int32")
@@ -135,6 +142,13 @@ HAZARDS = {
     "SGD, no momentum": Hazard(digits, optimizer="sgd", rate=0.1, steps=1200),
     "RMSprop, rate 0.01": Hazard(clothes, 4000, optimizer="rmsprop", rate=1e-2, steps=900),
     "Adam, rate 0.0003": Hazard(clothes, 4000, rate=3e-4, steps=1200),
+    # Runs that stop long before they fit
+    "blobs, 120 steps": Hazard(blobs, 384, batch=32, steps=120, rate=1e-3),
+    "digits, 62 steps": Hazard(digits, batch=32, steps=62, rate=1e-3),
+    "100 classes, 374 steps": Hazard(pairs, 6000, batch=32, steps=374, rate=1e-3),
+    "digits, rate 0.0001": Hazard(digits, batch=32, rate=1e-4),
+    "100 classes, rate 0.0002": Hazard(pairs, 6000, batch=32, steps=1500, rate=2e-4),
+    "clothes, rate 0.00002": Hazard(clothes, 4000, batch=32, steps=3000, rate=2e-5),
     # Sites
     "2 units, 2 classes": Hazard(odd, 4000, width=2, activation="tanh"),
     "16 tanh units": Hazard(digits, width=16, activation="tanh"),

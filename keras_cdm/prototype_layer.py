@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import keras
 from keras import ops
 
 from keras_cdm import checks
@@ -17,7 +18,8 @@ class PrototypeRegularization(Regularization):
     """Pulls each sample towards a remembered direction of its class, and away from the others.
 
     This is the library's own formula, and what `attach(model)` uses. There it also turns the last
-    layer's kernel towards those *prototypes*. A batch need not hold two samples of one class.
+    layer's kernel towards those *prototypes*, and pulls harder as the two agree. Elsewhere it
+    cannot see that, so it pulls less and starts slowly. A batch needs no two samples of a class.
 
     Args:
         factor: The penalty's weight.
@@ -25,7 +27,6 @@ class PrototypeRegularization(Regularization):
 
     The other arguments and the call arguments are those of `CDMRegularization`.
 
-    >>> import keras
     >>> features, labels = keras.Input((64,)), keras.Input(())
     >>> PrototypeRegularization(classes=10)([features, labels]).shape
     (None, 64)
@@ -35,7 +36,7 @@ class PrototypeRegularization(Regularization):
 
     def __init__(
         self,
-        factor: float = 2.0,
+        factor: float = 4.0,
         *,
         classes: int | None = None,
         data_format: str | None = None,
@@ -72,6 +73,7 @@ class PrototypeRegularization(Regularization):
         options = {"dtype": "float32", "trainable": False, "autocast": False, "aggregation": "mean"}
         self.prototypes = self.add_weight((classes, units), "zeros", name="prototypes", **options)
         self.seen = self.add_weight((classes,), "zeros", name="seen", **options)
+        self.steps = self.add_weight((), "zeros", name="steps", **options)
 
     def penalty(self, batch: Batch, head: Tensor | None = None) -> Penalty:
         classes, units = self.prototypes.shape
@@ -84,11 +86,14 @@ class PrototypeRegularization(Regularization):
             )
         if head is not None:
             head = _directions(ops.cast(head, batch.rows.dtype), classes, units)
-        state = State(*(ops.cast(x, batch.rows.dtype) for x in (self.prototypes, self.seen)))
+        state = State(*(ops.cast(variable, batch.rows.dtype) for variable in self._state()))
         penalty, state = prototype(batch, state, head)
-        self.prototypes.assign(ops.cast(state.prototypes, "float32"))
-        self.seen.assign(ops.cast(state.seen, "float32"))
+        for variable, value in zip(self._state(), state, strict=True):
+            variable.assign(ops.cast(value, "float32"))
         return penalty
+
+    def _state(self) -> list[keras.Variable]:
+        return [self.prototypes, self.seen, self.steps]
 
     def load_own_variables(self, store: Any) -> None:
         if "1" in store and not self.built:
@@ -97,8 +102,8 @@ class PrototypeRegularization(Regularization):
         if self.built:
             super().load_own_variables(store)
             saved = "1" in store and store["1"].shape == self.prototypes.shape
-            for key, variable in {"1": self.prototypes, "2": self.seen}.items():
-                variable.assign(store[key] if saved else ops.zeros(variable.shape))
+            for key, variable in zip("123", self._state(), strict=True):
+                variable.assign(store[key] if saved and key in store else ops.zeros(variable.shape))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "classes": self.classes}

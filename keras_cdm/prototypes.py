@@ -15,11 +15,13 @@ SHARPNESS = 1.5  # times ln K, it turns similarities into logits
 HEAD = 0.3  # times ln K, it weighs the head's part
 EVIDENCE = 100  # the rows of a class after which that weight has halved
 MEMORY = 0.9  # what is left of a prototype after a batch that holds its class
+WARM_UP = 200  # in batches; it times the pull where there is no head to go by
 
 
 class State(NamedTuple):
     prototypes: Tensor  # (K, D)
     seen: Tensor  # (K,) how many rows of each class
+    steps: Tensor  # () how many batches
 
 
 def prototype(batch: Batch, state: State, head: Tensor | None) -> tuple[Penalty, State]:
@@ -27,11 +29,12 @@ def prototype(batch: Batch, state: State, head: Tensor | None) -> tuple[Penalty,
 
     `head` is the last layer's kernel, as (K, D).
     """
-    prototypes, seen = state
+    prototypes, seen, steps = state
     count, units = prototypes.shape
     members, top, weights, invalid = _memberships(batch, count)
     weights = (weights / nonzero(ops.sum(weights)))[:, None]
-    rows = Offsets.of(batch.rows, weights[:, 0]).total(weights[:, 0])
+    offsets = Offsets.of(batch.rows, weights[:, 0])
+    rows = offsets.total(weights[:, 0])
     variance = ops.sum(weights * rows * rows)
     rows, directions = rows * ops.rsqrt(variance + 1e-12), _unit(prototypes)
 
@@ -39,20 +42,29 @@ def prototype(batch: Batch, state: State, head: Tensor | None) -> tuple[Penalty,
     roots = ops.exp(ops.log_softmax(logits) / 2)
     # The root, and the mean inside the logarithm, mute rows that sit far from their label.
     value = -2 * ops.log(ops.sum(weights * members * roots) + UNDERFLOW)
-    if head is not None:
+    shares = ops.sum(weights * top, axis=0)
+    # Until the head can read the prototypes, pulling features towards them only slows learning.
+    if head is None:
+        # Go by signs of that: time has passed, and the features have grown large enough to fit.
+        grown = variance / (variance + ops.square(2 * math.log(count) / offsets.unit))
+        value = _with_gradient_times(ops.square(steps / (steps + WARM_UP)) * grown / 2, value)
+    else:
+        cosines = ops.sum(_unit(head) * directions, axis=1)
+        agreement = ops.relu(ops.sum(shares * cosines))
+        value = _with_gradient_times(agreement * agreement * agreement, value)
         # Like a prior, it fades: with enough rows the head knows better than the prototypes.
-        apart = 1 - ops.sum(_unit(head) * directions, axis=1)
-        value += HEAD * math.log(count) * ops.mean(apart / (1 + seen / EVIDENCE))
-    balance = _balance(ops.sum(weights * top, axis=0))
+        value += HEAD * math.log(count) * ops.mean((1 - cosines) / (1 + seen / EVIDENCE))
+    balance = _balance(shares)
     room = min(1, units / (8 * math.log(count)))
     sample = 1 - at_least(8 - ops.sum(ops.sign(weights)), 0) / 7  # few rows give a poor centre
     value *= balance * balance * sample * (room * room * (1 - 1 / count))
 
     # Learning from the errors, not the class means, keeps similar classes' prototypes apart.
-    errors = matmul(ops.transpose(weights * (members - roots * roots)), rows)
+    trust = ops.sum(members * ops.sqrt(roots), axis=1, keepdims=True)  # low for a wrong label
+    errors = matmul(ops.transpose(weights * trust * (members - roots * roots)), rows)
     arrivals = ops.sum(ops.sign(weights) * members, axis=0)
     kept = at_least(1 - (1 - MEMORY) * arrivals, MEMORY)[:, None]
-    updated = ops.stop_gradient(kept * prototypes + errors), seen + arrivals
+    updated = ops.stop_gradient(kept * prototypes + errors), seen + arrivals, steps + 1
 
     skip = ((balance < 1e-6) | (variance <= UNDERFLOW) | invalid) & ~ops.isnan(value)
     forget = skip | ops.isnan(value)
@@ -68,6 +80,12 @@ def _memberships(batch: Batch, count: int) -> tuple[Tensor, Tensor, Tensor, Tens
     ids = ops.cast(classes.ids, weights.dtype)
     members = ops.cast(ids[:, None] == ops.arange(count, dtype=weights.dtype), weights.dtype)
     return members, members, weights, ops.any((weights != 0) & (ops.sum(members, axis=1) == 0))
+
+
+def _with_gradient_times(share: Tensor, value: Tensor) -> Tensor:
+    """The value stays whole, or callbacks that watch `loss` would see it rise with the share."""
+    fixed = ops.stop_gradient(value)
+    return fixed + ops.stop_gradient(share) * (value - fixed)
 
 
 def _balance(shares: Tensor) -> Tensor:

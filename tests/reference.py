@@ -88,28 +88,33 @@ def logdet(rows, labels, weights=None, trim=1.5):
 
 def prototype(rows, labels, state, kernel=None, weights=None):
     """The penalty, and the state for the next batch. `kernel` has a column for each class."""
-    prototypes, seen = (np.asarray(part, "float64") for part in state)
+    prototypes, seen, steps = (np.asarray(part, "float64") for part in state)
     count, units = prototypes.shape
     member = memberships(labels) if np.ndim(labels) == 2 else np.equal.outer(labels, range(count))
     weights = member.sum(axis=1) * (1 if weights is None else weights)
     weights = weights / weights.sum()
-    rows = (rows - weights @ rows) / np.sqrt(np.trace(covariance(rows, weights)))
+    variance = np.trace(covariance(rows, weights))
+    rows = (rows - weights @ rows) / np.sqrt(variance)
     directions = np.array([each / (np.linalg.norm(each) or 1) for each in prototypes])
     overlap, shares = 0, np.zeros(count)
     updated = prototypes * (1 - 0.1 * np.minimum(member[weights > 0].sum(axis=0), 1))[:, None]
     for row, label, weight in zip(rows, member, weights, strict=True):
         odds = count ** (1.5 * directions @ row)
         overlap += weight * label @ np.sqrt(odds / odds.sum())
-        updated += weight * np.outer(label - odds / odds.sum(), row).real
+        trust = label @ (odds / odds.sum()) ** 0.25
+        updated += weight * (trust * np.outer(label - odds / odds.sum(), row)).real
         shares[label == label.max()] += weight / (label == label.max()).sum()
-    value = -2 * np.log(overlap)
+    features, head = -2 * np.log(overlap), 0
+    pull = (steps / (steps + 200)) ** 2 / (2 + 8 * np.log(count) ** 2 / variance.real)
     if kernel is not None:
         cosines = [w @ d / np.sqrt(w @ w) for w, d in zip(kernel.T, directions, strict=True)]
-        value += 0.3 * np.log(count) * np.mean(100 / (100 + seen) * (1 - np.array(cosines)))
+        head = 0.3 * np.log(count) * np.mean(100 / (100 + seen) * (1 - np.array(cosines)))
+        pull = max(0, (shares @ cosines).real) ** 3
+    value = features.real + pull * (features - features.real) + head  # see `slope`
     shares = shares[shares > 0]
     balance = -(shares * np.log(shares)).sum() / np.log(len(shares))
     room = min(1, units / (8 * np.log(count)))
-    state = updated, seen + member[weights > 0].sum(axis=0)
+    state = updated, seen + member[weights > 0].sum(axis=0), steps + 1
     sample = min(1, ((weights > 0).sum() - 1) / 7)
     return (balance * room) ** 2 * sample * (1 - 1 / count) * value, state
 

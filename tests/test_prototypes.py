@@ -16,8 +16,9 @@ from tests.helpers import assert_close, every_mode, only_on, sample, to_numpy, v
 from tests.models import LABELS, Subclassed, X, classifier, compiled, fit, weights_of
 
 RANDOM = np.random.default_rng(0)
-PROTOTYPES, KERNEL = RANDOM.normal(size=(2, 5, 9)).astype("float32")
-STATE = PROTOTYPES, np.array([0, 30, 100, 500, 7], "float32")
+PROTOTYPES = RANDOM.normal(size=(5, 9)).astype("float32")
+KERNEL = PROTOTYPES + RANDOM.normal(size=(5, 9)).astype("float32")
+STATE = PROTOTYPES, np.array([0, 30, 100, 500, 7], "float32"), np.array(300, "float32")
 ROWS, IDS = sample(14, 9, classes=4)  # the fifth class is absent
 WEIGHTS = (RANDOM.random(14) * (np.arange(14) != 3)).astype("float32")
 ONE_HOT = np.eye(5, dtype="float32")[IDS]
@@ -30,10 +31,10 @@ FORMS = {
 }
 
 
-def outcome(x, labels, weights=None):
+def outcome(x, labels, weights=None, kernel=KERNEL):
     batch = prepare(x, labels, weights, None, None)
-    *state, head = (backend.constant(array, batch.rows) for array in (*STATE, KERNEL))
-    return prototype(batch, State(*state), head)
+    state = State(*(backend.constant(array, batch.rows) for array in STATE))
+    return prototype(batch, state, None if kernel is None else backend.constant(kernel, batch.rows))
 
 
 def assert_unchanged(state):
@@ -56,6 +57,28 @@ def test_value_and_gradient(form, mode):
     arguments = ROWS.astype("float64"), FORMS[form], WEIGHTS.astype("float64")
     assert_close(actual, naive(*arguments)[0])
     assert_close(gradient, reference.gradient(lambda *a: naive(*a)[0], *arguments))
+
+
+def test_the_pull_waits_for_the_head_or_else_for_a_warm_up():
+    def pull(kernel):
+        return value_and_gradient(lambda *a: outcome(*a, kernel=kernel)[0].value, ROWS, IDS)
+
+    whole, full = pull(PROTOTYPES)
+    assert np.abs(full).max() > 1e-3 and not pull(-PROTOTYPES)[1].any()
+    headless, gradient = pull(None)
+    assert_close(headless, whole)
+    rows = ROWS.astype("float64")
+    assert_close(
+        gradient, reference.gradient(lambda x: reference.prototype(x, IDS, STATE)[0], rows)
+    )
+    assert np.abs(gradient).max() < np.abs(full).max() / 4
+
+
+@pytest.mark.parametrize("scale", [0, 1e-30, 1e30])
+def test_without_a_head_any_scale_gives_a_small_gradient(scale):
+    rows = ROWS * np.float32(scale)
+    _, gradient = value_and_gradient(lambda *a: outcome(*a, kernel=None)[0].value, rows, IDS)
+    assert np.abs(gradient).max() < 1e-6
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -139,7 +162,7 @@ def test_fit_follows_the_naive_steps(outputs):
     model, labels = keras.Sequential([keras.Input((6,)), *stack]), LABELS % max(outputs, 2)
     model.compile(keras.optimizers.SGD(0.5), lambda y, z: 0 * z[:, 0])
     weights = weights_of(model).astype("float64")
-    state = np.zeros((max(outputs, 2), 12)), np.zeros(max(outputs, 2))
+    state = np.zeros((max(outputs, 2), 12)), np.zeros(max(outputs, 2)), 0
 
     def step(weights):
         kernel = weights[72:].reshape(12, outputs) * (1 if outputs > 1 else np.array([-1, 1]))
@@ -148,8 +171,8 @@ def test_fit_follows_the_naive_steps(outputs):
     values = []
     for _ in range(3):
         penalty, updated = step(weights)
-        weights = weights - 0.5 * 2 * reference.gradient(lambda w: step(w)[0], weights)
-        values, state = [*values, 2 * penalty], updated
+        weights = weights - 0.5 * 4 * reference.gradient(lambda w: step(w)[0], weights)
+        values, state = [*values, 4 * penalty], updated
     history = fit(keras_cdm.attach(model), y=labels, batch_size=22, epochs=3, validation_split=0)
     assert_close(np.array(history["loss"]), values)
     assert_close(weights_of(model), weights)
@@ -183,7 +206,7 @@ def test_a_convolutional_head_counts_as_the_sum_of_its_taps():
     layer.prototypes.assign(PROTOTYPES[:3])
     trainer(maps, labels=LABELS, training=True)
     rows, kernel = to_numpy(stack[0](maps)).mean(axis=1), head.kernel.numpy().sum(axis=0)
-    expected = 2 * reference.prototype(rows, LABELS, (PROTOTYPES[:3], np.zeros(3)), kernel)[0]
+    expected = 4 * reference.prototype(rows, LABELS, (PROTOTYPES[:3], np.zeros(3), 0), kernel)[0]
     assert_close(to_numpy(trainer.losses[0]), expected)
 
 
@@ -201,10 +224,11 @@ def test_a_weight_file_resumes_the_prototypes_or_starts_them_afresh(kind, tmp_pa
     assert saved.prototypes.numpy().any()
     np.testing.assert_array_equal(loaded.prototypes.numpy(), saved.prototypes.numpy())
     assert loaded.seen.numpy().tolist() == np.bincount(LABELS).tolist()
+    assert loaded.steps.numpy() == first.optimizer.iterations.numpy() > 0
     (other := make(keras_cdm.CDMRegularization())).load_weights(path)
     other.save_weights(path)
     second.load_weights(path)
-    assert not loaded.prototypes.numpy().any()
+    assert not loaded.prototypes.numpy().any() and loaded.steps.numpy() == 0
 
 
 @pytest.mark.parametrize("rows", [False, True])
@@ -244,9 +268,8 @@ def test_torch_compiles_one_graph(form):
     import torch
 
     def function(x, labels, state):
-        return prototype(
-            prepare(x, labels, None, None, None), State(state, state[:, 0] ** 2), state + 1
-        )[0].value
+        batch = prepare(x, labels, None, None, None)
+        return prototype(batch, State(state, state[:, 0] ** 2, state[0, 0]), state + 1)[0].value
 
     arguments = list(map(ops.convert_to_tensor, (ROWS, FORMS[form], PROTOTYPES)))
     whole = torch.compile(function, backend="eager", fullgraph=True, dynamic=False)

@@ -51,15 +51,18 @@ def read(path):
     return keras.saving.load_model(path), x, labels, expected
 
 
-@released("sequential", "functional")
+@released("sequential", "functional", "named")
 def test_released_files_of_the_default_load_and_resume(path):
     model, x, labels, expected = read(path)
     [(site, layer)] = model.regularizers.items()
     assert site == "features" and layer.seen.numpy().tolist() == [8, 8, 8]
+    counts_batches = path.stem == "named"  # the others were trained with an earlier gradient
+    assert layer.steps.numpy() == 2 * counts_batches
     actual = outcome(model, x, labels)
     assert actual.keys() == expected.keys()
     for key, values in expected.items():
-        np.testing.assert_allclose(actual[key], values, rtol=1e-4, atol=1e-6, err_msg=key)
+        end = None if counts_batches or key == "predictions" else 1
+        np.testing.assert_allclose(actual[key][:end], values[:end], 1e-4, 1e-6, err_msg=key)
 
 
 @released("attached", "hand_built")
@@ -190,11 +193,12 @@ def write(folder):
         else:
             sites = {f"before_{name}": layer for name, layer in layers.items()}
             models[kind] = keras_cdm.attach(keras.Model(inputs[0], outputs), sites, target=0)
-    for kind in ("sequential", "functional"):
+    for kind in ("sequential", "functional", "named"):
         stack = [keras.layers.Flatten(), keras.layers.Dense(9, "tanh", name="features")]
         model = keras.Sequential([keras.Input((4, 3)), *stack, keras.layers.Dense(3, "softmax")])
         model = model if kind == "sequential" else keras.Model(model.inputs[0], model.outputs[0])
-        models[kind] = keras_cdm.attach(model)
+        sites = {"features": keras_cdm.PrototypeRegularization()} if kind == "named" else None
+        models[kind] = keras_cdm.attach(model, sites)
     for kind, model in models.items():
         model.compile(keras.optimizers.SGD(0.05, momentum=0.9), "sparse_categorical_crossentropy")
         outcome(model, x, labels)

@@ -16,7 +16,7 @@ from keras_cdm.prototype_layer import PrototypeRegularization
 
 BASELINE = "baseline"
 RATES = {"learning rate × 3": 3.0, "learning rate ÷ 3": 1 / 3}
-FACTORS, SMOOTHINGS = (1, 2, 4), (0.1, 0.3)
+FACTORS, SMOOTHINGS = (2, 4, 8), (0.1, 0.3)
 
 
 class Method(NamedTuple):
