@@ -39,6 +39,13 @@ OPTIMIZERS = {
     "momentum": functools.partial(optimizers.SGD, momentum=0.9),
     "rmsprop": optimizers.RMSprop,
 }
+SCHEDULES = {
+    "cosine": optimizers.schedules.CosineDecay,
+    "constant": lambda rate, steps: rate,
+    "warm-up": lambda rate, steps: optimizers.schedules.CosineDecay(
+        0.0, steps - steps // 10, warmup_target=rate, warmup_steps=steps // 10
+    ),
+}
 METRICS = {
     "auc": lambda: keras.metrics.AUC(2000, name="score"),
     "f1": lambda: keras.metrics.F1Score("micro", 0.5, name="score"),
@@ -72,6 +79,8 @@ def builder(task: Hazard, shape: tuple[int, ...], outputs: int, steps: int) -> C
     def build() -> keras.Model:
         if task.network == "dense":
             body = [layers.Dense(128, "relu"), layers.Dense(task.width, task.activation)]
+        elif task.network == "shallow":
+            body = [layers.Dense(task.width, task.activation)]
         elif task.network == "linear":
             body = [layers.BatchNormalization(momentum=0.9)]
         elif task.network == "convnet":
@@ -80,11 +89,11 @@ def builder(task: Hazard, shape: tuple[int, ...], outputs: int, steps: int) -> C
             body = [backbones.copy(backbones.resnet18(LAST_STAGE)[1])]
         pooling = [layers.GlobalAveragePooling2D()] * (len(shape) == 3)
         tags = task.labels in ("binary", "multi-hot")
-        head = layers.Dense(outputs, "sigmoid" if tags else "softmax")
+        head = layers.Dense(outputs, "sigmoid" if tags else "softmax", kernel_initializer=task.head)
         model = keras.Sequential([keras.Input(shape), *body, *pooling, head])
         loss = "binary" if tags else "sparse_categorical" if task.labels == "ids" else "categorical"
         model.compile(
-            OPTIMIZERS[task.optimizer](optimizers.schedules.CosineDecay(task.rate, steps)),
+            OPTIMIZERS[task.optimizer](SCHEDULES[task.schedule](task.rate, steps)),
             f"{loss}_crossentropy",
             metrics=[METRICS[task.metric]() if task.metric in METRICS else "accuracy"],
         )

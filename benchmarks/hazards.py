@@ -19,10 +19,12 @@ class Hazard:
     wrong: float = 0.0  # the share of wrong training labels
     class_weight: bool = False
     labels: str = "ids"  # or "binary", "multi-hot", "smoothed" or "mixed"
-    network: str = "dense"  # or "linear", "convnet" or "resnet18"
+    network: str = "dense"  # or "shallow", "linear", "convnet" or "resnet18"
     width: int = 64
     activation: str = "relu"
+    head: str = "glorot_uniform"  # how the last layer's kernel starts
     optimizer: str = "adam"
+    schedule: str = "cosine"  # or "constant", or "warm-up" for a cosine after one
     rate: float = 3e-3
     batch: int = 128
     steps: int = 600
@@ -106,6 +108,21 @@ def blobs(folder: Path, split: str) -> Samples:
     return random.normal(np.eye(10, 20)[y], 0.5).astype("float32"), y
 
 
+def spirals(classes: int, turns: float) -> Source:
+    """Arms that wind around one another in a plane."""
+
+    def read(folder: Path, split: str) -> Samples:
+        y = np.arange(8000, dtype="int32") % classes
+        random = np.random.default_rng(int(split == "test"))
+        radius = random.uniform(0.3, 2, len(y))
+        angle = 2 * np.pi * (y / classes + turns * radius / 2) + random.normal(
+            0, 0.6 / classes, len(y)
+        )
+        return np.stack([radius * np.cos(angle), radius * np.sin(angle)], 1).astype("float32"), y
+
+    return read
+
+
 def cifar10(folder: Path, split: str) -> Samples:
     arrays = np.load(folder / "cifar10.npz")
     return arrays[f"x_{split}"], arrays[f"y_{split}"].ravel().astype("int32")
@@ -113,9 +130,13 @@ def cifar10(folder: Path, split: str) -> Samples:
 
 eights = merged(digits, [0, 0, 0, 0, 0, 0, 0, 0, 1, 0])
 odd = merged(digits, [0, 1] * 5)
+large = merged(digits, [0] * 5 + [1] * 5)
+thirds = merged(digits, [k % 3 for k in range(10)])
 shirts = merged(clothes, [0, -1, -1, -1, -1, -1, 1, -1, -1, -1])
 coats = merged(clothes, [0, 0, 0, 0, 1, 0, 0, 0, 0, 0])
 LONG_TAIL = tuple(0.6**k for k in range(10))  # the first class is 99 times the last
+
+SHALLOW = {"network": "shallow", "batch": 32}
 
 HAZARDS = {
     "3% positives": Hazard(eights, 6000, (97, 3), metric="recall"),
@@ -135,9 +156,18 @@ HAZARDS = {
     "long tail": Hazard(digits, 4000, LONG_TAIL),
     "long tail, class_weight": Hazard(clothes, 4000, LONG_TAIL, class_weight=True, steps=900),
     # Classes made of several clusters
-    "3 classes of digits": Hazard(merged(digits, [k % 3 for k in range(10)])),
+    "3 classes of digits": Hazard(thirds),
+    "3 classes, 25% wrong": Hazard(thirds, wrong=0.25),
+    "large digits, constant rate": Hazard(
+        large, **SHALLOW, labels="binary", schedule="constant", rate=1e-3
+    ),
     "5 classes of clothes": Hazard(merged(clothes, [k % 5 for k in range(10)]), 4000, steps=900),
+    # Winding borders in two dimensions
+    "banana": Hazard(table("banana"), **SHALLOW, labels="binary"),
+    "5 spirals": Hazard(spirals(5, 1), **SHALLOW, steps=900),
+    "10 spirals": Hazard(spirals(10, 0.7), batch=32, steps=900),
     # Optimizers
+    "zero head, warm-up": Hazard(digits, **SHALLOW, head="zeros", schedule="warm-up", steps=1000),
     "SGD, rate 0.2": Hazard(clothes, 4000, optimizer="momentum", rate=0.2, steps=900),
     "SGD, no momentum": Hazard(digits, optimizer="sgd", rate=0.1, steps=1200),
     "RMSprop, rate 0.01": Hazard(clothes, 4000, optimizer="rmsprop", rate=1e-2, steps=900),

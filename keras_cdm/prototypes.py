@@ -11,10 +11,11 @@ from keras_cdm.classes import Ids, nonzero, read
 from keras_cdm.covariance import UNDERFLOW
 from keras_cdm.formulas import Penalty, at_least
 
-SHARPNESS = 1.5  # times ln K, it turns similarities into logits
+SHARPNESS = 1.5  # times ln max(K, 10), it turns similarities into logits
 HEAD = 0.3  # times ln K, it weighs the head's part
 EVIDENCE = 100  # the rows of a class after which that weight has halved
 MEMORY = 0.9  # what is left of a prototype after a batch that holds its class
+DIMENSIONS = 7  # that the prototypes must span, for the penalty to act in full
 WARM_UP = 200  # in batches; it times the pull where there is no head to go by
 
 
@@ -38,7 +39,7 @@ def prototype(batch: Batch, state: State, head: Tensor | None) -> tuple[Penalty,
     variance = ops.sum(weights * rows * rows)
     rows, directions = rows * ops.rsqrt(variance + 1e-12), _unit(prototypes)
 
-    logits = SHARPNESS * math.log(count) * matmul(rows, ops.transpose(directions))
+    logits = SHARPNESS * math.log(max(count, 10)) * matmul(rows, ops.transpose(directions))
     roots = ops.exp(ops.log_softmax(logits) / 2)
     # The root, and the mean inside the logarithm, mute rows that sit far from their label.
     value = -2 * ops.log(ops.sum(weights * members * roots) + UNDERFLOW)
@@ -49,11 +50,18 @@ def prototype(batch: Batch, state: State, head: Tensor | None) -> tuple[Penalty,
         grown = variance / (variance + ops.square(2 * math.log(count) / offsets.unit))
         value = _with_gradient_times(ops.square(steps / (steps + WARM_UP)) * grown / 2, value)
     else:
-        cosines = ops.sum(_unit(head) * directions, axis=1)
+        # A direction's gradient grows as 1 / length: a head that starts near 0 would swamp Adam.
+        lengths = ops.sqrt(ops.stop_gradient(ops.sum(head * head, axis=1)))
+        cosines = _with_gradient_times(
+            _at_most_1(lengths), ops.sum(_unit(head) * directions, axis=1)
+        )
         agreement = ops.relu(ops.sum(shares * cosines))
         value = _with_gradient_times(agreement * agreement * agreement, value)
         # Like a prior, it fades: with enough rows the head knows better than the prototypes.
         value += HEAD * math.log(count) * ops.mean((1 - cosines) / (1 + seen / EVIDENCE))
+    # In few dimensions, tighter classes cost the detail that draws their borders.
+    span = _at_most_1(_effective_rank(directions) / DIMENSIONS)
+    value = _with_gradient_times(span * span * span, value)
     balance = _balance(shares)
     room = min(1, units / (8 * math.log(count)))
     sample = 1 - at_least(8 - ops.sum(ops.sign(weights)), 0) / 7  # few rows give a poor centre
@@ -86,6 +94,20 @@ def _with_gradient_times(share: Tensor, value: Tensor) -> Tensor:
     """The value stays whole, or callbacks that watch `loss` would see it rise with the share."""
     fixed = ops.stop_gradient(value)
     return fixed + ops.stop_gradient(share) * (value - fixed)
+
+
+def _effective_rank(directions: Tensor) -> Tensor:
+    """How many dimensions they span. Summed into 64 rows, they cost little and still show a few."""
+    count, units = directions.shape
+    if count > 64:
+        padded = ops.pad(directions, [(0, -count % 64), (0, 0)])
+        directions = ops.sum(ops.reshape(padded, (-1, 64, units)), axis=0)
+    gram = matmul(directions, ops.transpose(directions))
+    return ops.square(ops.trace(gram)) / nonzero(ops.sum(gram * gram))
+
+
+def _at_most_1(x: Tensor) -> Tensor:
+    return -at_least(-x, -1)
 
 
 def _balance(shares: Tensor) -> Tensor:

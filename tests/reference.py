@@ -99,7 +99,7 @@ def prototype(rows, labels, state, kernel=None, weights=None):
     overlap, shares = 0, np.zeros(count)
     updated = prototypes * (1 - 0.1 * np.minimum(member[weights > 0].sum(axis=0), 1))[:, None]
     for row, label, weight in zip(rows, member, weights, strict=True):
-        odds = count ** (1.5 * directions @ row)
+        odds = max(count, 10) ** (1.5 * directions @ row)
         overlap += weight * label @ np.sqrt(odds / odds.sum())
         trust = label @ (odds / odds.sum()) ** 0.25
         updated += weight * (trust * np.outer(label - odds / odds.sum(), row)).real
@@ -108,15 +108,24 @@ def prototype(rows, labels, state, kernel=None, weights=None):
     pull = (steps / (steps + 200)) ** 2 / (2 + 8 * np.log(count) ** 2 / variance.real)
     if kernel is not None:
         cosines = [w @ d / np.sqrt(w @ w) for w, d in zip(kernel.T, directions, strict=True)]
+        cosines = list(map(damped, np.linalg.norm(kernel.real, axis=0).clip(0, 1), cosines))
         head = 0.3 * np.log(count) * np.mean(100 / (100 + seen) * (1 - np.array(cosines)))
         pull = max(0, (shares @ cosines).real) ** 3
-    value = features.real + pull * (features - features.real) + head  # see `slope`
+    sums = [directions[start::64].sum(axis=0) for start in range(min(count, 64))]
+    variances = np.linalg.svd(sums, compute_uv=False) ** 2
+    rank = variances.sum() ** 2 / ((variances**2).sum() or 1)
+    value = damped(min(1, rank / 7) ** 3, damped(pull, features) + head)
     shares = shares[shares > 0]
     balance = -(shares * np.log(shares)).sum() / np.log(len(shares))
     room = min(1, units / (8 * np.log(count)))
     state = updated, seen + member[weights > 0].sum(axis=0), steps + 1
     sample = min(1, ((weights > 0).sum() - 1) / 7)
     return (balance * room) ** 2 * sample * (1 - 1 / count) * value, state
+
+
+def damped(share, value):
+    """The same value, with a share of its `slope`."""
+    return value.real + share * (value - value.real)
 
 
 def decov(rows, labels=None, weights=None):

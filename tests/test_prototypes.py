@@ -64,7 +64,7 @@ def test_the_pull_waits_for_the_head_or_else_for_a_warm_up():
         return value_and_gradient(lambda *a: outcome(*a, kernel=kernel)[0].value, ROWS, IDS)
 
     whole, full = pull(PROTOTYPES)
-    assert np.abs(full).max() > 1e-3 and not pull(-PROTOTYPES)[1].any()
+    assert np.abs(full).max() > 1e-4 and not pull(-PROTOTYPES)[1].any()
     headless, gradient = pull(None)
     assert_close(headless, whole)
     rows = ROWS.astype("float64")
@@ -109,7 +109,8 @@ def test_products_that_round_their_inputs_to_tf32(form, monkeypatch):
 
     def matmul(left, right):
         result = rounded(left) @ rounded(right)
-        result.register_hook(rounded)  # the backward pass is a product too
+        if result.requires_grad:
+            result.register_hook(rounded)  # the backward pass is a product too
         return result
 
     monkeypatch.setattr("keras_cdm.prototypes.matmul", matmul)
@@ -117,6 +118,35 @@ def test_products_that_round_their_inputs_to_tf32(form, monkeypatch):
     arguments = ROWS.astype("float64"), FORMS[form]
     assert_close(actual, naive(*arguments)[0], 1e-3)
     assert_close(gradient, reference.gradient(lambda *a: naive(*a)[0], *arguments), 1e-3)
+
+
+@pytest.mark.parametrize("classes, rank", [(12, 9), (150, 9), (150, 2)])
+def test_many_classes_in_many_or_few_dimensions(classes, rank):
+    random = np.random.default_rng(0)
+    prototypes = (random.normal(size=(classes, rank)) @ np.eye(rank, 9)).astype("float32")
+    state, kernel = (prototypes, np.ones(classes, "float32"), STATE[2]), prototypes + 0.5
+
+    def function(x, labels):
+        batch = prepare(x, labels, None, None, None)
+        *parts, head = (backend.constant(array, batch.rows) for array in (*state, kernel))
+        return prototype(batch, State(*parts), head)[0].value
+
+    expected = reference.gradient(
+        lambda x: reference.prototype(x, IDS, state, kernel.T)[0], ROWS.astype("float64")
+    )
+    assert_close(value_and_gradient(function, ROWS, IDS)[1], expected)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-8, 1e-3])
+def test_a_head_near_zero_gets_no_spike(scale):
+    def of_kernel(kernel, labels):
+        batch = prepare(ops.convert_to_tensor(ROWS), labels, None, None, None)
+        state = State(*(backend.constant(array, batch.rows) for array in STATE))
+        return prototype(batch, state, kernel)[0].value
+
+    unit = KERNEL / np.linalg.norm(KERNEL, axis=1, keepdims=True)
+    usual, small = (value_and_gradient(of_kernel, unit * size, IDS)[1] for size in (1, scale))
+    assert np.abs(small).max() <= 1.001 * np.abs(usual).max()
 
 
 def test_a_batch_without_a_pair_is_penalised():

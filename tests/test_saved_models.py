@@ -56,13 +56,19 @@ def test_released_files_of_the_default_load_and_resume(path):
     model, x, labels, expected = read(path)
     [(site, layer)] = model.regularizers.items()
     assert site == "features" and layer.seen.numpy().tolist() == [8, 8, 8]
-    counts_batches = path.stem == "named"  # the others were trained with an earlier gradient
-    assert layer.steps.numpy() == 2 * counts_batches
-    actual = outcome(model, x, labels)
-    assert actual.keys() == expected.keys()
-    for key, values in expected.items():
-        end = None if counts_batches or key == "predictions" else 1
-        np.testing.assert_allclose(actual[key][:end], values[:end], 1e-4, 1e-6, err_msg=key)
+    assert layer.steps.numpy() == (2 if path.stem == "named" else 0)  # the others have no count
+    body, head = model.original.get_layer("features"), model.original.layers[-1]
+    rows = np.tanh(x.reshape(12, -1) @ body.kernel.numpy() + body.bias.numpy())
+    state = [variable.numpy() for variable in (layer.prototypes, layer.seen, layer.steps)]
+    kernel = None if path.stem == "named" else head.kernel.numpy()
+    penalty, _ = reference.prototype(rows, labels, state, kernel)
+    actual, key = outcome(model, x, labels), f"{layer.name}_penalty"
+    assert actual.keys() == expected.keys() and state[0].any()
+    np.testing.assert_allclose(actual["predictions"], expected["predictions"], rtol=1e-4, atol=1e-6)
+    # The formula may have changed since, but the factor and the task's loss have not.
+    task_loss = expected["loss"][0] - layer.factor * expected[key][0]
+    np.testing.assert_allclose(actual[key][0], penalty, rtol=1e-4)
+    np.testing.assert_allclose(actual["loss"][0], task_loss + layer.factor * penalty, rtol=1e-4)
 
 
 @released("attached", "hand_built")
