@@ -43,6 +43,7 @@ def prototype(batch: Batch, state: State, head: Tensor | None) -> tuple[Penalty,
     roots = ops.exp(ops.log_softmax(logits) / 2)
     # The root, and the mean inside the logarithm, mute rows that sit far from their label.
     value = -2 * ops.log(ops.sum(weights * members * roots) + UNDERFLOW)
+
     shares = ops.sum(weights * top, axis=0)
     # Until the head can read the prototypes, pulling features towards them only slows learning.
     if head is None:
@@ -50,11 +51,7 @@ def prototype(batch: Batch, state: State, head: Tensor | None) -> tuple[Penalty,
         grown = variance / (variance + ops.square(2 * math.log(count) / offsets.unit))
         value = _with_gradient_times(ops.square(steps / (steps + WARM_UP)) * grown / 2, value)
     else:
-        # A direction's gradient grows as 1 / length: a head that starts near 0 would swamp Adam.
-        lengths = ops.sqrt(ops.stop_gradient(ops.sum(head * head, axis=1)))
-        cosines = _with_gradient_times(
-            _at_most_1(lengths), ops.sum(_unit(head) * directions, axis=1)
-        )
+        cosines = _cosines(head, directions)
         agreement = ops.relu(ops.sum(shares * cosines))
         value = _with_gradient_times(agreement * agreement * agreement, value)
         # Like a prior, it fades: with enough rows the head knows better than the prototypes.
@@ -62,6 +59,7 @@ def prototype(batch: Batch, state: State, head: Tensor | None) -> tuple[Penalty,
     # In few dimensions, tighter classes cost the detail that draws their borders.
     span = _at_most_1(_effective_rank(directions) / DIMENSIONS)
     value = _with_gradient_times(span * span * span, value)
+
     balance = _balance(shares)
     room = min(1, units / (8 * math.log(count)))
     sample = 1 - at_least(8 - ops.sum(ops.sign(weights)), 0) / 7  # few rows give a poor centre
@@ -94,6 +92,12 @@ def _with_gradient_times(share: Tensor, value: Tensor) -> Tensor:
     """The value stays whole, or callbacks that watch `loss` would see it rise with the share."""
     fixed = ops.stop_gradient(value)
     return fixed + ops.stop_gradient(share) * (value - fixed)
+
+
+def _cosines(head: Tensor, directions: Tensor) -> Tensor:
+    """Their gradient would grow as 1 / length, and swamp Adam where a head starts near 0."""
+    lengths = ops.sqrt(ops.stop_gradient(ops.sum(head * head, axis=1)))
+    return _with_gradient_times(_at_most_1(lengths), ops.sum(_unit(head) * directions, axis=1))
 
 
 def _effective_rank(directions: Tensor) -> Tensor:
