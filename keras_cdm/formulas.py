@@ -36,15 +36,19 @@ def cdm(batch: Batch) -> Penalty:
     return Penalty(penalty.value, penalty.skip | duplicates, count.unpaired)
 
 
-def logdet_cdm(batch: Batch, trim: float | None) -> Penalty:
-    """strength · (ln det(I + a·C_class) − ln det(I + a·C_mix)), with a = GAIN / tr C_mix."""
+def logdet_cdm(batch: Batch, trim: float | None, grown: float = 0.0) -> Penalty:
+    """strength · (ln det(I + a·C_class) − ln det(I + a·C_mix)), with a = GAIN / tr C_mix.
+
+    The gradient grows as 1 / scale. It is held back while tr C_mix is under about `grown`.
+    """
     classes, weights = read(batch.labels, batch.weights)
     offsets, count = Offsets.of(ops.stop_gradient(batch.rows), weights), census(classes, weights)
     if trim is not None:
         weights = _trimmed(offsets, classes, weights, count, trim)
     ratio, slope, trace = covariance.logdet_ratio(offsets, classes, weights)
     strength = _strength(count, units=batch.rows.shape[1])
-    value, gradient = strength * ratio, strength * slope
+    pull = trace / (trace + ops.square(grown**0.5 / offsets.unit))
+    value, gradient = strength * ratio, strength * pull * slope
     undefined = count.unmeasurable | (trace <= UNDERFLOW)
     penalty = _penalty(batch, offsets, weights, value, gradient, undefined)
     return Penalty(penalty.value, penalty.skip, count.unpaired)

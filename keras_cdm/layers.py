@@ -242,8 +242,9 @@ class CDMRegularization(Regularization):
 class LogDetCDMRegularization(Regularization):
     """Adds `factor * logdet_cdm_penalty` to the loss. This form is this library's extension.
 
-    It is bounded, so has no floor. `trim` is as for `logdet_cdm_penalty`; the other arguments and
-    the call arguments are those of `CDMRegularization`.
+    It is bounded, so has no floor. On small activations the layer passes on only a share of the
+    gradient, which would otherwise swamp the task's. `trim` is as for `logdet_cdm_penalty`; the
+    other arguments and the call arguments are those of `CDMRegularization`.
 
     >>> features, labels = keras.Input((64,)), keras.Input(())
     >>> LogDetCDMRegularization()([features, labels]).shape
@@ -265,7 +266,7 @@ class LogDetCDMRegularization(Regularization):
         self.trim = checks.trim(trim)
 
     def penalty(self, batch: Batch) -> Penalty:
-        return formulas.logdet_cdm(batch, self.trim)
+        return formulas.logdet_cdm(batch, self.trim, grown=20.0)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "trim": self.trim}

@@ -77,13 +77,14 @@ def trimmed(rows, labels, weights, trim):
     return weights * (distances <= trim * np.maximum(usual, usual_in_class))
 
 
-def logdet(rows, labels, weights=None, trim=1.5):
+def logdet(rows, labels, weights=None, trim=1.5, layer=False):
     weights = memberships(labels).sum(axis=1) * (1 if weights is None else weights)
     kept = weights if trim is None else trimmed(rows.real, labels, weights, trim)
     mix, within_class = covariances(rows, labels, kept)
     gain = 32 / np.trace(mix)
     ratio = np.linalg.solve(np.eye(len(mix)) + gain * mix, np.eye(len(mix)) + gain * within_class)
-    return strength(labels, weights, rows.shape[1]) * np.log(np.linalg.det(ratio))
+    value = strength(labels, weights, rows.shape[1]) * np.log(np.linalg.det(ratio))
+    return damped(1 / (1 + 20 / np.trace(mix).real), value) if layer else value
 
 
 def prototype(rows, labels, state, kernel=None, weights=None):

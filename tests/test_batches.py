@@ -1,5 +1,7 @@
 """Every form that a batch comes in, and batches that have no penalty."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -76,7 +78,10 @@ def test_maps_are_averaged(name, space, data_format):
     maps = np.random.default_rng(0).normal(size=(10, *space, 8)).astype("float32")
     labels = np.arange(10) % 3
     rows = maps.reshape(10, -1, 8).mean(axis=1, dtype="float64")
-    expected = reference.gradient(REFERENCES[name], rows, labels) / np.prod(space)
+    naive = (
+        functools.partial(reference.logdet, layer=True) if name == "logdet" else REFERENCES[name]
+    )
+    expected = reference.gradient(naive, rows, labels) / np.prod(space)
     expected = np.broadcast_to(expected.reshape(10, *[1] * len(space), 8), maps.shape)
     if data_format == "channels_first":
         maps, expected = np.moveaxis(maps, -1, 1), np.moveaxis(expected, -1, 1)

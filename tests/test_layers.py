@@ -1,5 +1,6 @@
 """The layers inside hand-built models."""
 
+import functools
 import gc
 import re
 import warnings
@@ -11,6 +12,7 @@ import pytest
 from keras import ops
 
 import keras_cdm
+from tests import reference
 from tests.helpers import (
     BACKEND,
     LAYERS,
@@ -61,6 +63,16 @@ def test_without_a_factor_the_unsupervised_penalties_are_damped(layer, name, fac
     for made, expected in [(layer(), factor * np.log1p(penalty)), (layer(0.1), 0.1 * penalty)]:
         for each in (made, layer.from_config(made.get_config())):
             assert_close(value_and_gradient(added_loss(each), 100 * x, labels)[0], expected)
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e12])
+def test_logdet_holds_its_gradient_back_on_small_activations(scale):
+    x, labels = sample(10, 6)
+    x = x * np.float32(scale)
+    value, gradient = value_and_gradient(added_loss(LAYERS["logdet"](1)), x, labels)
+    naive = functools.partial(reference.logdet, labels=labels, layer=True)
+    assert_close(value, reference.logdet(x.astype("float64"), labels))
+    assert_close(gradient, reference.gradient(naive, x.astype("float64")))
 
 
 def test_a_new_layer_does_not_take_the_name_of_a_loaded_one():

@@ -106,6 +106,7 @@ def naive_outcome(model, x, labels):
         for number, (name, options) in enumerate(ARGUMENTS.items()):
             hidden = np.tanh(hidden @ parts[2 * number] + parts[2 * number + 1])
             extra = {key: options[key] for key in options.keys() & {"trim", "groups"}}
+            extra |= {"layer": True} if name == "logdet" else {}
             values[name] = REFERENCES[name](hidden.mean(axis=2), labels, **extra)
             floored = values[name].real < options.get("floor", -np.inf)
             loss = loss + options["factor"] * (options["floor"] if floored else values[name])
