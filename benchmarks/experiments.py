@@ -139,13 +139,15 @@ def add_arguments(parser: argparse.ArgumentParser, output: str) -> None:
     parser.add_argument("--epochs", type=int)
     parser.add_argument("--train-size", type=int, help="use only so many training samples")
     parser.add_argument("--test-size", type=int, help="use only so many test samples")
+    parser.add_argument("--enlarge", type=int, help="resize the images to this in the network")
     parser.add_argument("--random-weights", action="store_true", help="download no weights")
     parser.add_argument("--verbose", type=int, default=1, help="0 hides the progress bars")
 
 
 def scaled(task: Task, options: argparse.Namespace) -> Task:
     """Apply the command line's overrides."""
-    overrides = {name: getattr(options, name) for name in ("epochs", "train_size", "test_size")}
+    names = ("epochs", "train_size", "test_size", "enlarge")
+    overrides = {name: getattr(options, name) for name in names}
     if options.random_weights:
         overrides["pretrained"] = False
     return dataclasses.replace(task, **{k: v for k, v in overrides.items() if v is not None})

@@ -78,7 +78,7 @@ class Penalties(keras.callbacks.Callback):
 def builder(task: Hazard, shape: tuple[int, ...], outputs: int, steps: int) -> Callable[[], Any]:
     def build() -> keras.Model:
         if task.network == "dense":
-            body = [layers.Dense(128, "relu"), layers.Dense(task.width, task.activation)]
+            body = [layers.Dense(task.hidden, "relu"), layers.Dense(task.width, task.activation)]
         elif task.network == "shallow":
             body = [layers.Dense(task.width, task.activation)]
         elif task.network == "linear":
@@ -88,13 +88,13 @@ def builder(task: Hazard, shape: tuple[int, ...], outputs: int, steps: int) -> C
         else:
             body = [backbones.copy(backbones.resnet18(LAST_STAGE)[1])]
         pooling = [layers.GlobalAveragePooling2D()] * (len(shape) == 3)
-        tags = task.labels in ("binary", "multi-hot")
+        tags = task.labels in ("binary", "multi-hot") or task.loss.startswith("binary")
         head = layers.Dense(outputs, "sigmoid" if tags else "softmax", kernel_initializer=task.head)
         model = keras.Sequential([keras.Input(shape), *body, *pooling, head])
         loss = "binary" if tags else "sparse_categorical" if task.labels == "ids" else "categorical"
         model.compile(
             OPTIMIZERS[task.optimizer](SCHEDULES[task.schedule](task.rate, steps)),
-            f"{loss}_crossentropy",
+            task.loss or f"{loss}_crossentropy",
             metrics=[METRICS[task.metric]() if task.metric in METRICS else "accuracy"],
         )
         return model
@@ -116,7 +116,7 @@ def prepare(task: Hazard, folder: Path, split: str) -> tuple[Samples, Samples, i
         early = keras.Sequential([*early, backbones.resnet18(LAST_STAGE)[0]])
         x, held_x = (early.predict(a.astype("float32"), 128, 0) for a in (x, held_x))
     outputs = 1 if task.labels == "binary" else y.shape[1] if y.ndim == 2 else int(y.max()) + 1
-    if task.labels in ("smoothed", "mixed"):
+    if task.labels in ("one-hot", "smoothed", "mixed"):
         y, held_y = (np.eye(outputs, dtype="float32")[ids] for ids in (y, held_y))
     if task.labels == "smoothed":
         y = 0.9 * y + 0.1 / outputs
@@ -132,7 +132,9 @@ def measure(name: str, options: argparse.Namespace) -> tuple[list[str], dict[str
     """A row of the table, and each penalty's mean value without and with its layer."""
     task = HAZARDS[name]
     (x, y), held_out, outputs, epochs = prepare(task, options.data, options.split)
-    weights = dict(enumerate(len(y) / outputs / np.bincount(y))) if task.class_weight else None
+    weights = None
+    if task.class_weight:
+        weights = dict(enumerate(task.class_weight * len(y) / outputs / np.bincount(y)))
 
     def compare(names: list[str], seeds: range) -> keras_cdm.Comparison:
         return keras_cdm.compare(

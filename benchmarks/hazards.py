@@ -17,9 +17,11 @@ class Hazard:
     size: int = 2000
     shares: tuple[float, ...] = ()  # of each class in the training set, if not the source's
     wrong: float = 0.0  # the share of wrong training labels
-    class_weight: bool = False
-    labels: str = "ids"  # or "binary", "multi-hot", "smoothed" or "mixed"
+    class_weight: float = 0.0  # the samples' mean weight, if classes are weighted to be equal
+    labels: str = "ids"  # or "binary", "multi-hot", "one-hot", "smoothed" or "mixed"
+    loss: str = ""  # if not the cross-entropy that suits the labels
     network: str = "dense"  # or "shallow", "linear", "convnet" or "resnet18"
+    hidden: int = 128  # the dense network's first layer
     width: int = 64
     activation: str = "relu"
     head: str = "glorot_uniform"  # how the last layer's kernel starts
@@ -108,6 +110,25 @@ def blobs(folder: Path, split: str) -> Samples:
     return random.normal(np.eye(10, 20)[y], 0.5).astype("float32"), y
 
 
+def clusters(folder: Path, split: str) -> Samples:
+    """Twenty classes, each of four clouds."""
+    from sklearn.datasets import make_classification
+
+    shape = {"n_informative": 12, "n_classes": 20, "n_clusters_per_class": 4, "class_sep": 1.5}
+    x, y = make_classification(24000, 20, random_state=0, **shape)
+    part = slice(18000) if split == "train" else slice(18000, None)
+    return (x / x.std(axis=0))[part].astype("float32"), y[part].astype("int32")
+
+
+def sparse_tags(folder: Path, split: str) -> Samples:
+    """Fifty correlated tags, each rarer than the last."""
+    random = np.random.default_rng(int(split == "test"))
+    x = random.normal(size=(8000, 24))
+    scores = x @ np.random.default_rng(2).normal(size=(24, 50)) + random.normal(size=(8000, 50))
+    tags = scores / scores.std(axis=0) > np.linspace(0.8, 2.2, 50)
+    return x.astype("float32"), tags.astype("float32")
+
+
 def spirals(classes: int, turns: float) -> Source:
     """Arms that wind around one another in a plane."""
 
@@ -134,9 +155,13 @@ large = merged(digits, [0] * 5 + [1] * 5)
 thirds = merged(digits, [k % 3 for k in range(10)])
 shirts = merged(clothes, [0, -1, -1, -1, -1, -1, 1, -1, -1, -1])
 coats = merged(clothes, [0, 0, 0, 0, 1, 0, 0, 0, 0, 0])
+letters = table("letter")
+some_letters = merged(letters, [0] * 14 + list(range(1, 13)))
 LONG_TAIL = tuple(0.6**k for k in range(10))  # the first class is 99 times the last
 
 SHALLOW = {"network": "shallow", "batch": 32}
+SMALL = {"hidden": 64, "batch": 64, "steps": 1500}
+WIDE = {"hidden": 384, "width": 384, "batch": 64}
 
 HAZARDS = {
     "3% positives": Hazard(eights, 6000, (97, 3), metric="recall"),
@@ -149,12 +174,12 @@ HAZARDS = {
     "2 shirts": Hazard(shirts),
     # Balance
     "1% positives": Hazard(eights, 10000, (99, 1), steps=900, metric="recall"),
-    "3% positives, class_weight": Hazard(eights, 6000, (97, 3), class_weight=True, metric="recall"),
+    "3% positives, class_weight": Hazard(eights, 6000, (97, 3), class_weight=1, metric="recall"),
     "5% positives, sigmoid, batch 16": Hazard(
         coats, 4000, (95, 5), labels="binary", batch=16, steps=2000, rate=1e-3, metric="recall"
     ),
     "long tail": Hazard(digits, 4000, LONG_TAIL),
-    "long tail, class_weight": Hazard(clothes, 4000, LONG_TAIL, class_weight=True, steps=900),
+    "long tail, class_weight": Hazard(clothes, 4000, LONG_TAIL, class_weight=1, steps=900),
     # Classes made of several clusters
     "3 classes of digits": Hazard(thirds),
     "3 classes, 25% wrong": Hazard(thirds, wrong=0.25),
@@ -197,6 +222,25 @@ HAZARDS = {
     "100 smoothed classes, batch 8": Hazard(
         pairs, 6000, labels="smoothed", batch=8, steps=6000, rate=1e-3
     ),
+    # Networks that are small for their data
+    "letters": Hazard(letters, 10000, **SMALL),
+    "clusters": Hazard(clusters, 8000, **SMALL),
+    "all clothes, 32 units": Hazard(clothes, 50000, network="shallow", width=32, steps=3120),
+    # Wide ones, on classes that no single direction describes
+    "clusters, wide, 280 steps": Hazard(clusters, 4500, **WIDE, steps=280),
+    "letters, wide, 210 steps": Hazard(letters, 4500, **WIDE, steps=210),
+    "12 letters and the rest, class_weight": Hazard(
+        some_letters, 4000, (45, *[1] * 12), class_weight=1, **WIDE
+    ),
+    # Small losses
+    "50 sparse tags": Hazard(sparse_tags, 4000, labels="multi-hot", **WIDE, metric="f1"),
+    "letters, one against all": Hazard(
+        letters, labels="one-hot", loss="binary_crossentropy", **WIDE
+    ),
+    "letters, focal loss": Hazard(
+        letters, labels="one-hot", loss="categorical_focal_crossentropy", **WIDE
+    ),
+    "letters, weights of 0.01": Hazard(letters, class_weight=0.01, **WIDE),
     # Tables
     "phoneme": Hazard(table("phoneme"), 1500, labels="binary", batch=32, steps=1500, metric="auc"),
     "magic": Hazard(table("magic"), 1000, labels="binary", batch=32, steps=600, metric="auc"),

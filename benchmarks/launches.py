@@ -19,6 +19,7 @@ from jax.experimental import topologies  # noqa: E402
 import keras_cdm  # noqa: E402
 from benchmarks import tables  # noqa: E402
 from benchmarks.cases import Case  # noqa: E402
+from keras_cdm.layers import Surroundings  # noqa: E402
 
 CASES = ["128x2048,10", "32x512,1000", "128x100,10", "1024x256,10", "4096x512,100"]
 LAYERS = {
@@ -61,7 +62,7 @@ def count(layer: keras.Layer, case: Case, device: jax.sharding.Sharding) -> str:
     kernel = np.zeros((case.shape[-1], case.classes), "float32")
 
     def loss(x: Any, kernel: Any, labels: Any, state: Any) -> Any:
-        head = {"head": kernel} if layer.needs_sizes else {}
+        head = {"around": Surroundings(1.0, kernel, 10**6)} if layer.needs_sizes else {}
         _, state, [value] = layer.stateless_call(
             [], state, [x, labels], training=True, return_losses=True, **head
         )

@@ -52,6 +52,7 @@ class Memberships(NamedTuple):
     shares: Tensor  # (N, K), of each row in each class
     top: Tensor  # (N, K), a row's shares if only its largest counted
     invalid: Tensor
+    tags: Tensor  # (N,) the sum of each label row
 
     def most_pairs(self, units: int) -> int:
         return 2 * self.shares.shape[1]
@@ -107,7 +108,8 @@ def read(labels: Tensor, weights: Tensor) -> tuple[Classes, Tensor]:
     lowest, highest, total = (reduce(labels, axis=1) for reduce in (ops.amin, ops.amax, ops.sum))
     invalid = (highest != total) & (highest > 1.01) | (lowest < 0) & (highest > 0)
     top = ops.cast(labels == highest[:, None], weights.dtype)
-    classes = Memberships(labels / nonzero(total)[:, None], top / ops.sum(top, 1)[:, None], invalid)
+    shares, top = labels / nonzero(total)[:, None], top / ops.sum(top, 1)[:, None]
+    classes = Memberships(shares, top, invalid, total)
     return classes, weights * ops.cast(total > 0, weights.dtype)
 
 

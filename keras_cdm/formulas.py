@@ -11,6 +11,8 @@ from keras_cdm.batches import Batch, Offsets, root_shares
 from keras_cdm.classes import Census, Classes, Memberships, census, class_mean, nonzero, read
 from keras_cdm.covariance import UNDERFLOW
 
+GROWN = 20  # the tr C_mix at which the log-det layer passes on half of its gradient
+
 
 class Penalty(NamedTuple):
     value: Tensor  # differentiable; 0 where the formula is undefined
@@ -18,14 +20,14 @@ class Penalty(NamedTuple):
     unpaired: Tensor | None = None  # N if no two rows share a class, else 0
 
 
-def cdm(batch: Batch) -> Penalty:
-    """Equations 9 and 23: ln S(C_mix) − ln S(C_class)."""
+def cdm(batch: Batch, weighed: bool = False) -> Penalty:
+    """Equations 9 and 23: ln S(C_mix) − ln S(C_class). If `weighed`, small weights pull less."""
     classes, weights = read(batch.labels, batch.weights)
     offsets, count = Offsets.of(ops.stop_gradient(batch.rows), weights), census(classes, weights)
     energies, pulls = energies_and_pulls(offsets.centred(classes, weights), classes)
     mix, within = energies[0] + UNDERFLOW, energies[1] + UNDERFLOW
     value = ops.log(mix / within)
-    gradient = 2 * (pulls[0] / mix - pulls[1] / within)
+    gradient = 2 * (pulls[0] / mix - pulls[1] / within) * (_mean_weight(weights) if weighed else 1)
 
     # Past a ratio of e⁵⁰, all that is left of C_class is the rounding of the class means.
     undefined = count.unmeasurable | (ops.amin(energies) <= UNDERFLOW) | (value > 50)
@@ -36,19 +38,22 @@ def cdm(batch: Batch) -> Penalty:
     return Penalty(penalty.value, penalty.skip | duplicates, count.unpaired)
 
 
-def logdet_cdm(batch: Batch, trim: float | None, grown: float = 0.0) -> Penalty:
+def logdet_cdm(batch: Batch, trim: float | None, loss_scale: float | None = None) -> Penalty:
     """strength · (ln det(I + a·C_class) − ln det(I + a·C_mix)), with a = GAIN / tr C_mix.
 
-    The gradient grows as 1 / scale. It is held back while tr C_mix is under about `grown`.
+    Given the scale of a task's loss, it holds its gradient back so as not to swamp that one's.
     """
     classes, weights = read(batch.labels, batch.weights)
     offsets, count = Offsets.of(ops.stop_gradient(batch.rows), weights), census(classes, weights)
+    given = weights
     if trim is not None:
         weights = _trimmed(offsets, classes, weights, count, trim)
     ratio, slope, trace = covariance.logdet_ratio(offsets, classes, weights)
     strength = _strength(count, units=batch.rows.shape[1])
-    pull = trace / (trace + ops.square(grown**0.5 / offsets.unit))
-    value, gradient = strength * ratio, strength * pull * slope
+    value, gradient = strength * ratio, strength * slope
+    if loss_scale is not None:  # the gradient grows as the activations shrink
+        grown = trace / (trace + ops.square(GROWN**0.5 / offsets.unit))
+        gradient *= grown * loss_share(classes, given, loss_scale)
     undefined = count.unmeasurable | (trace <= UNDERFLOW)
     penalty = _penalty(batch, offsets, weights, value, gradient, undefined)
     return Penalty(penalty.value, penalty.skip, count.unpaired)
@@ -77,9 +82,27 @@ def energies_and_pulls(rows: Tensor, classes: Classes) -> tuple[Tensor, Tensor]:
     return covariance.energy(left, rows)
 
 
+def loss_share(classes: Classes, weights: Tensor, loss_scale: float) -> Tensor:
+    """How the task's loss shrinks: by its kind, as a mean over many tags, and by small weights."""
+    share = _mean_weight(weights)
+    if not isinstance(classes, Memberships):
+        return share * loss_scale
+    multi_label = ops.cast(ops.any(classes.tags > 1.5), share.dtype)
+    return share * (loss_scale - max(0, loss_scale - 1 / classes.shares.shape[1]) * multi_label)
+
+
+def at_most_1(value: Tensor) -> Tensor:
+    return -at_least(-value, -1)
+
+
 def at_least(value: Tensor, bound: float) -> Tensor:
     """Unlike `ops.maximum`, it keeps NaN on every device, and sends torch's GPU no scalar."""
     return ops.where(value < bound, ops.zeros_like(value) + bound, value)
+
+
+def _mean_weight(weights: Tensor) -> Tensor:
+    """Of the rows that count, but at most 1: a loss may normalise its weights."""
+    return at_most_1(ops.sum(weights) / nonzero(ops.sum(ops.sign(weights))))
 
 
 def _strength(count: Census, units: int) -> Tensor:

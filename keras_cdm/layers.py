@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, ClassVar
 
@@ -17,11 +18,24 @@ from keras_cdm.penalty_log import PenaltyLog
 serializable = keras.saving.register_keras_serializable(package="keras_cdm")
 
 
+@dataclass(frozen=True)
+class Surroundings:
+    """What `attach` knows, and a layer cannot see from its site."""
+
+    loss_scale: float = 1.0  # how hard the task's loss pulls, beside cross-entropy
+    head: Tensor | None = None  # the last layer's kernel
+    capacity: int | None = None  # the number of trainable weights
+
+
+UNKNOWN = Surroundings()
+
+
 class Regularization(keras.layers.Layer):
     """What all the layers share. Subclasses supply `penalty`."""
 
     needs_labels: ClassVar[bool] = False
     needs_sizes: ClassVar[bool] = False  # whether it must know the units and classes, to be built
+    looks_around: ClassVar[bool] = False  # whether `penalty` takes `around`
 
     def __init__(
         self, factor: float, data_format: str | None, synchronized: bool, **kwargs: Any
@@ -229,7 +243,7 @@ class CDMRegularization(Regularization):
         self.floor = None if floor is None else checks.number("floor", floor)
 
     def penalty(self, batch: Batch) -> Penalty:
-        return formulas.cdm(batch)
+        return formulas.cdm(batch, weighed=True)
 
     def transform(self, penalty: Tensor) -> Tensor:
         return penalty if self.floor is None else formulas.at_least(penalty, self.floor)
@@ -242,16 +256,16 @@ class CDMRegularization(Regularization):
 class LogDetCDMRegularization(Regularization):
     """Adds `factor * logdet_cdm_penalty` to the loss. This form is this library's extension.
 
-    It is bounded, so has no floor. On small activations the layer passes on only a share of the
-    gradient, which would otherwise swamp the task's. `trim` is as for `logdet_cdm_penalty`; the
-    other arguments and the call arguments are those of `CDMRegularization`.
+    It is bounded, so has no floor. Where activations or the task's loss are small, the layer passes
+    on only a share of the gradient, which would swamp the task's. `trim` is as for
+    `logdet_cdm_penalty`; the other arguments and the call arguments are `CDMRegularization`'s.
 
     >>> features, labels = keras.Input((64,)), keras.Input(())
     >>> LogDetCDMRegularization()([features, labels]).shape
     (None, 64)
     """
 
-    needs_labels = True
+    needs_labels = looks_around = True
 
     def __init__(
         self,
@@ -265,8 +279,8 @@ class LogDetCDMRegularization(Regularization):
         super().__init__(factor, data_format, synchronized, **kwargs)
         self.trim = checks.trim(trim)
 
-    def penalty(self, batch: Batch) -> Penalty:
-        return formulas.logdet_cdm(batch, self.trim, grown=20.0)
+    def penalty(self, batch: Batch, around: Surroundings = UNKNOWN) -> Penalty:
+        return formulas.logdet_cdm(batch, self.trim, around.loss_scale)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "trim": self.trim}

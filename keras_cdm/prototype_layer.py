@@ -1,5 +1,6 @@
 """The recommended layer, which alone keeps a state between batches."""
 
+import functools
 from typing import Any
 
 import keras
@@ -9,8 +10,8 @@ from keras_cdm import checks
 from keras_cdm.backend import Tensor
 from keras_cdm.batches import Batch
 from keras_cdm.formulas import Penalty
-from keras_cdm.layers import Regularization, serializable
-from keras_cdm.prototypes import State, prototype
+from keras_cdm.layers import UNKNOWN, Regularization, Surroundings, serializable
+from keras_cdm.prototypes import State, Task, prototype
 
 
 @serializable
@@ -20,6 +21,7 @@ class PrototypeRegularization(Regularization):
     This is the library's own formula, and what `attach(model)` uses. There it also turns the last
     layer's kernel towards those *prototypes*, and pulls harder as the two agree. Elsewhere it
     cannot see that, so it pulls less and starts slowly. A batch needs no two samples of a class.
+    It fades out where a network is small for its data, whose size it reads from the epochs.
 
     Args:
         factor: The penalty's weight.
@@ -32,7 +34,7 @@ class PrototypeRegularization(Regularization):
     (None, 64)
     """
 
-    needs_labels = needs_sizes = True
+    needs_labels = needs_sizes = looks_around = True
 
     def __init__(
         self,
@@ -74,8 +76,11 @@ class PrototypeRegularization(Regularization):
         self.prototypes = self.add_weight((classes, units), "zeros", name="prototypes", **options)
         self.seen = self.add_weight((classes,), "zeros", name="seen", **options)
         self.steps = self.add_weight((), "zeros", name="steps", **options)
+        # The rows seen before this epoch, and those of the last one.
+        self.epochs = self.add_weight((2,), "zeros", name="epochs", **options)
+        self.log.on_reset = functools.partial(_end_epoch, self.epochs, self.seen)
 
-    def penalty(self, batch: Batch, head: Tensor | None = None) -> Penalty:
+    def penalty(self, batch: Batch, around: Surroundings = UNKNOWN) -> Penalty:
         classes, units = self.prototypes.shape
         width = (1, *batch.labels.shape[1:])[-1]  # type: ignore[union-attr]
         if batch.rows.shape[1] != units or width not in (1, classes):
@@ -84,10 +89,13 @@ class PrototypeRegularization(Regularization):
                 f"{batch.rows.shape[1]} units and labels of width {width}. Give each site a layer "
                 "of its own and, if the model has not one output for each class, pass `classes=`."
             )
-        if head is not None:
+        if (head := around.head) is not None:
             head = _directions(ops.cast(head, batch.rows.dtype), classes, units)
         state = State(*(ops.cast(variable, batch.rows.dtype) for variable in self._state()))
-        penalty, state = prototype(batch, state, head)
+        before, last = ops.unstack(ops.cast(self.epochs, batch.rows.dtype))
+        samples = ops.maximum(ops.sum(state.seen) - before, last)
+        capacity = around.capacity or 16 * units * units  # a guess, from the width
+        penalty, state = prototype(batch, state, Task(samples, capacity, head, around.loss_scale))
         for variable, value in zip(self._state(), state, strict=True):
             variable.assign(ops.cast(value, "float32"))
         return penalty
@@ -102,11 +110,17 @@ class PrototypeRegularization(Regularization):
         if self.built:
             super().load_own_variables(store)
             saved = "1" in store and store["1"].shape == self.prototypes.shape
-            for key, variable in zip("123", self._state(), strict=True):
+            for key, variable in zip("1234", [*self._state(), self.epochs], strict=True):
                 variable.assign(store[key] if saved and key in store else ops.zeros(variable.shape))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "classes": self.classes}
+
+
+def _end_epoch(epochs: keras.Variable, seen: keras.Variable) -> None:
+    """Keras resets its metrics around each epoch, and for `evaluate`, which sees no rows."""
+    total, known = ops.sum(ops.convert_to_tensor(seen)), ops.convert_to_tensor(epochs)
+    epochs.assign(ops.where(total > known[0], ops.stack([total, total - known[0]]), known))
 
 
 def _directions(kernel: Tensor, classes: int, units: int) -> Tensor | None:

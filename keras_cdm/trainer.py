@@ -85,7 +85,7 @@ class AttachedModel(keras.Model):
         if not (labels is not None if training is None else training):
             self._record_inference()
             return self._wiring.infer(inputs, **kwargs)
-        outputs, found = self._wiring.run(inputs, **kwargs)
+        outputs, found = self._wiring.run(inputs, vars(self).get("loss"), **kwargs)
         self.penalties(run=lambda: found, labels=labels, sample_weight=sample_weight)
         self._wiring.added = self.penalties.losses
         return outputs

@@ -1,15 +1,16 @@
 """Connects a model's sites, and the targets that `fit` was given, to regularizers."""
 
 import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_cdm import checks, flow, graphs, sites, taps
+from keras_cdm import checks, compiling, flow, graphs, sites, taps
 from keras_cdm.backend import Tensor
-from keras_cdm.layers import Regularization
+from keras_cdm.layers import Regularization, Surroundings
 from keras_cdm.sites import Site
 
 UNRESOLVED = "(found at the first training step)"
@@ -67,7 +68,7 @@ class Wiring:
             for key in self.regularizers
         ]
 
-    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, list[tuple[Regularization, Any, Any]]]:
+    def run(self, inputs: Any, loss: Any = None, /, **kwargs: Any) -> tuple[Any, list[Any]]:
         """Run the model. Return its outputs, and each regularizer with its tensor and options."""
         if not self.model.built:  # building may call a layer once more, which would be recorded
             self.model(keras.tree.map_structure(_symbolic, inputs), **kwargs)
@@ -90,7 +91,8 @@ class Wiring:
                 options = {"mask": site.padding(activations, inputs)}
                 if regularizer.needs_sizes:
                     self._size(regularizer, activations, outputs)
-                    options["head"] = site.kernel(self.model)
+                if regularizer.looks_around:
+                    options["around"] = self._surroundings(site, loss, outputs)
                 options = {name: value for name, value in options.items() if value is not None}
                 found.append((regularizer, activations, options))
         return outputs, found
@@ -106,9 +108,20 @@ class Wiring:
 
     def _size(self, regularizer: Regularization, activations: Tensor, outputs: Any) -> None:
         if not regularizer.built:
-            position = self._position(self.output_names or graphs.keys(outputs))
-            classes = max(2, (1, *keras.tree.flatten(outputs)[position].shape[1:])[-1])
-            regularizer.build([(None, *activations.shape[1:]), (None, classes)])
+            regularizer.build(
+                [(None, *activations.shape[1:]), (None, max(2, self._width(outputs)))]
+            )
+
+    def _width(self, outputs: Any) -> int:
+        position = self._position(self.output_names or graphs.keys(outputs))
+        return (1, *keras.tree.flatten(outputs)[position].shape[1:])[-1]
+
+    def _surroundings(self, site: Site, loss: Any, outputs: Any) -> Surroundings:
+        scale = compiling.loss_scale(self.select(loss), self._width(outputs))
+        if (head := site.kernel(self.model)) is None:
+            return Surroundings(scale)
+        capacity = sum(math.prod(weight.shape) for weight in self.model.trainable_weights)
+        return Surroundings(scale, head, capacity)
 
     def select(self, values: Any) -> Any:
         """Pick the target output's entry from targets, weights or losses, as `fit` takes them."""

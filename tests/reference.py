@@ -84,38 +84,51 @@ def logdet(rows, labels, weights=None, trim=1.5, layer=False):
     gain = 32 / np.trace(mix)
     ratio = np.linalg.solve(np.eye(len(mix)) + gain * mix, np.eye(len(mix)) + gain * within_class)
     value = strength(labels, weights, rows.shape[1]) * np.log(np.linalg.det(ratio))
-    return damped(1 / (1 + 20 / np.trace(mix).real), value) if layer else value
+    share = loss_share(labels, weights) / (1 + 20 / np.trace(mix).real)
+    return damped(share, value) if layer else value
 
 
-def prototype(rows, labels, state, kernel=None, weights=None):
+def loss_share(labels, weights, scale=1):
+    if np.ndim(labels) == 2 and labels[weights > 0].sum(axis=1).max() >= 2:
+        scale = min(scale, 1 / labels.shape[1])
+    return scale * min(1, weights[weights > 0].mean())
+
+
+def prototype(rows, labels, state, kernel=None, weights=None, samples=0, capacity=1, scale=1):
     """The penalty, and the state for the next batch. `kernel` has a column for each class."""
     prototypes, seen, steps = (np.asarray(part, "float64") for part in state)
     count, units = prototypes.shape
     member = memberships(labels) if np.ndim(labels) == 2 else np.equal.outer(labels, range(count))
     weights = member.sum(axis=1) * (1 if weights is None else weights)
+    scale = loss_share(labels, weights, scale)
     weights = weights / weights.sum()
     variance = np.trace(covariance(rows, weights))
     rows = (rows - weights @ rows) / np.sqrt(variance)
     directions = np.array([each / (np.linalg.norm(each) or 1) for each in prototypes])
-    overlap, shares = 0, np.zeros(count)
+    overlap, hits, shares = 0, 0, np.zeros(count)
     updated = prototypes * (1 - 0.1 * np.minimum(member[weights > 0].sum(axis=0), 1))[:, None]
     for row, label, weight in zip(rows, member, weights, strict=True):
         odds = max(count, 10) ** (1.5 * directions @ row)
         overlap += weight * label @ np.sqrt(odds / odds.sum())
         trust = label @ (odds / odds.sum()) ** 0.25
         updated += weight * (trust * np.outer(label - odds / odds.sum(), row)).real
-        shares[label == label.max()] += weight / (label == label.max()).sum()
+        top = (label == label.max()) / (label == label.max()).sum()
+        shares += top * (weight > 0) / (weights > 0).sum()
+        hits += weight * top[odds.real == odds.real.max()].sum()
     features, head = -2 * np.log(overlap), 0
     pull = (steps / (steps + 200)) ** 2 / (2 + 8 * np.log(count) ** 2 / variance.real)
     if kernel is not None:
         cosines = [w @ d / np.sqrt(w @ w) for w, d in zip(kernel.T, directions, strict=True)]
         cosines = list(map(damped, np.linalg.norm(kernel.real, axis=0).clip(0, 1), cosines))
         head = 0.3 * np.log(count) * np.mean(100 / (100 + seen) * (1 - np.array(cosines)))
-        pull = max(0, (shares @ cosines).real) ** 3
+        few = min(1, 40 * count / (samples or 1)) ** 2
+        head = damped(few, head)
+        pull = (few + (1 - few) * hits**2) * max(0, (shares @ cosines).real) ** 3
     sums = [directions[start::64].sum(axis=0) for start in range(min(count, 64))]
     variances = np.linalg.svd(sums, compute_uv=False) ** 2
     rank = variances.sum() ** 2 / ((variances**2).sum() or 1)
     value = damped(min(1, rank / 7) ** 3, damped(pull, features) + head)
+    value = scale * damped(min(1, capacity / (32 * samples)) ** 2 if samples else 1, value)
     shares = shares[shares > 0]
     balance = -(shares * np.log(shares)).sum() / np.log(len(shares))
     room = min(1, units / (8 * np.log(count)))

@@ -65,12 +65,13 @@ def test_without_a_factor_the_unsupervised_penalties_are_damped(layer, name, fac
             assert_close(value_and_gradient(added_loss(each), 100 * x, labels)[0], expected)
 
 
-@pytest.mark.parametrize("scale", [1e-6, 1, 1e12])
-def test_logdet_holds_its_gradient_back_on_small_activations(scale):
+@pytest.mark.parametrize("scale, weight", [(1e-6, 1), (1, 0.01), (1e12, 5)])
+def test_logdet_holds_its_gradient_back_on_small_activations_or_weights(scale, weight):
     x, labels = sample(10, 6)
-    x = x * np.float32(scale)
-    value, gradient = value_and_gradient(added_loss(LAYERS["logdet"](1)), x, labels)
-    naive = functools.partial(reference.logdet, labels=labels, layer=True)
+    x, weights = x * np.float32(scale), np.full(10, weight, "float32")
+    loss = added_loss(LAYERS["logdet"](1))
+    value, gradient = value_and_gradient(loss, x, labels, sample_weight=weights)
+    naive = functools.partial(reference.logdet, labels=labels, weights=weights, layer=True)
     assert_close(value, reference.logdet(x.astype("float64"), labels))
     assert_close(gradient, reference.gradient(naive, x.astype("float64")))
 
@@ -81,6 +82,15 @@ def test_a_new_layer_does_not_take_the_name_of_a_loaded_one():
     loaded = [keras_cdm.DeCovRegularization.from_config(config) for config in configs[::2]]
     new = [keras_cdm.DeCovRegularization() for _ in range(3)]
     assert len({layer.log.name for layer in loaded + new}) == 5
+
+
+def test_cdm_pulls_less_with_small_weights_but_no_more_with_large_ones():
+    def gradient(weight):
+        weights = np.full(4, weight, "float32")
+        return value_and_gradient(added_loss(LAYERS["cdm"](1)), A, Y, sample_weight=weights)[1]
+
+    assert_close(gradient(0.01), 0.01 * gradient(1))
+    assert_close(gradient(100), gradient(1))
 
 
 def test_floor():

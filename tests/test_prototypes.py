@@ -10,9 +10,17 @@ from keras import layers, ops
 import keras_cdm
 from keras_cdm import backend
 from keras_cdm.batches import prepare
-from keras_cdm.prototypes import State, prototype
+from keras_cdm.prototypes import State, Task, prototype
 from tests import reference
-from tests.helpers import assert_close, every_mode, only_on, sample, to_numpy, value_and_gradient
+from tests.helpers import (
+    assert_close,
+    eager_backend,
+    every_mode,
+    only_on,
+    sample,
+    to_numpy,
+    value_and_gradient,
+)
 from tests.models import LABELS, Subclassed, X, classifier, compiled, fit, weights_of
 
 RANDOM = np.random.default_rng(0)
@@ -20,6 +28,7 @@ PROTOTYPES = RANDOM.normal(size=(5, 9)).astype("float32")
 KERNEL = PROTOTYPES + RANDOM.normal(size=(5, 9)).astype("float32")
 STATE = PROTOTYPES, np.array([0, 30, 100, 500, 7], "float32"), np.array(300, "float32")
 ROWS, IDS = sample(14, 9, classes=4)  # the fifth class is absent
+ROWS += 2 * PROTOTYPES[IDS]  # so that some rows, but not all, are nearest to their own
 WEIGHTS = (RANDOM.random(14) * (np.arange(14) != 3)).astype("float32")
 ONE_HOT = np.eye(5, dtype="float32")[IDS]
 FORMS = {
@@ -31,10 +40,15 @@ FORMS = {
 }
 
 
-def outcome(x, labels, weights=None, kernel=KERNEL):
+def task(batch, head, samples=0, capacity=1, scale=1):
+    return Task(backend.constant(np.array(samples), batch.rows), capacity, head, scale)
+
+
+def outcome(x, labels, weights=None, kernel=KERNEL, **options):
     batch = prepare(x, labels, weights, None, None)
     state = State(*(backend.constant(array, batch.rows) for array in STATE))
-    return prototype(batch, state, None if kernel is None else backend.constant(kernel, batch.rows))
+    head = None if kernel is None else backend.constant(kernel, batch.rows)
+    return prototype(batch, state, task(batch, head, **options))
 
 
 def assert_unchanged(state):
@@ -64,14 +78,52 @@ def test_the_pull_waits_for_the_head_or_else_for_a_warm_up():
         return value_and_gradient(lambda *a: outcome(*a, kernel=kernel)[0].value, ROWS, IDS)
 
     whole, full = pull(PROTOTYPES)
-    assert np.abs(full).max() > 1e-4 and not pull(-PROTOTYPES)[1].any()
+    assert np.abs(full).max() > 1e-5 and not pull(-PROTOTYPES)[1].any()
     headless, gradient = pull(None)
     assert_close(headless, whole)
     rows = ROWS.astype("float64")
     assert_close(
         gradient, reference.gradient(lambda x: reference.prototype(x, IDS, STATE)[0], rows)
     )
-    assert np.abs(gradient).max() < np.abs(full).max() / 4
+    assert np.abs(gradient).max() < np.abs(full).max() / 2
+
+
+@pytest.mark.parametrize("samples, capacity, scale", [(100, 1000, 1), (500, 10**6, 0.1)])
+def test_it_fades_with_more_data_and_shrinks_with_the_loss(samples, capacity, scale):
+    options = {"samples": samples, "capacity": capacity, "scale": scale}
+    naive = functools.partial(reference.prototype, labels=IDS, state=STATE, **options)
+
+    def of_kernel(kernel, labels):
+        batch = prepare(ops.convert_to_tensor(ROWS), labels, None, None, None)
+        state = State(*(backend.constant(array, batch.rows) for array in STATE))
+        return prototype(batch, state, task(batch, kernel, **options))[0].value
+
+    rows, kernel = ROWS.astype("float64"), KERNEL.astype("float64")
+    actual, gradient = value_and_gradient(lambda *a: outcome(*a, **options)[0].value, ROWS, IDS)
+    assert_close(actual, naive(rows, kernel=kernel.T)[0])
+    assert_close(gradient, reference.gradient(lambda x: naive(x, kernel=kernel.T)[0], rows))
+    expected = reference.gradient(lambda k: naive(rows, kernel=k.T)[0], kernel)
+    assert_close(value_and_gradient(of_kernel, KERNEL, IDS)[1], expected)
+
+
+@eager_backend
+@pytest.mark.parametrize(
+    "loss, share",
+    [
+        ("binary_crossentropy", 1 / 3),
+        (keras.losses.BinaryFocalCrossentropy(), 1 / 24),
+        (keras.losses.categorical_focal_crossentropy, 1 / 8),
+        ({"classes": "MeanSquaredError"}, 1 / 3),
+        (keras.losses.KLDivergence(), 1),
+    ],
+)
+def test_attach_reads_the_scale_of_the_loss(loss, share):
+    def penalty(loss):
+        trainer = compiled(keras_cdm.attach(classifier()), loss)
+        trainer(X, labels=np.eye(3, dtype="float32")[LABELS], training=True)
+        return to_numpy(trainer.losses[0])
+
+    assert_close(penalty(loss), share * penalty("categorical_crossentropy"))
 
 
 @pytest.mark.parametrize("scale", [0, 1e-30, 1e30])
@@ -129,12 +181,13 @@ def test_many_classes_in_many_or_few_dimensions(classes, rank):
     def function(x, labels):
         batch = prepare(x, labels, None, None, None)
         *parts, head = (backend.constant(array, batch.rows) for array in (*state, kernel))
-        return prototype(batch, State(*parts), head)[0].value
+        return prototype(batch, State(*parts), task(batch, head))[0].value
 
+    ids = ((ROWS - ROWS.mean(axis=0)) @ prototypes.T / np.linalg.norm(prototypes, axis=1)).argmax(1)
     expected = reference.gradient(
-        lambda x: reference.prototype(x, IDS, state, kernel.T)[0], ROWS.astype("float64")
+        lambda x: reference.prototype(x, ids, state, kernel.T)[0], ROWS.astype("float64")
     )
-    assert_close(value_and_gradient(function, ROWS, IDS)[1], expected)
+    assert_close(value_and_gradient(function, ROWS, ids)[1], expected)
 
 
 @pytest.mark.parametrize("scale", [0, 1e-8, 1e-3])
@@ -142,7 +195,7 @@ def test_a_head_near_zero_gets_no_spike(scale):
     def of_kernel(kernel, labels):
         batch = prepare(ops.convert_to_tensor(ROWS), labels, None, None, None)
         state = State(*(backend.constant(array, batch.rows) for array in STATE))
-        return prototype(batch, state, kernel)[0].value
+        return prototype(batch, state, task(batch, kernel))[0].value
 
     unit = KERNEL / np.linalg.norm(KERNEL, axis=1, keepdims=True)
     usual, small = (value_and_gradient(of_kernel, unit * size, IDS)[1] for size in (1, scale))
@@ -190,18 +243,19 @@ def test_fit_follows_the_naive_steps(outputs):
     keras.utils.set_random_seed(0)
     stack = [layers.Dense(12, "tanh", use_bias=False), layers.Dense(outputs, use_bias=False)]
     model, labels = keras.Sequential([keras.Input((6,)), *stack]), LABELS % max(outputs, 2)
-    model.compile(keras.optimizers.SGD(0.5), lambda y, z: 0 * z[:, 0])
+    model.compile(keras.optimizers.SGD(20.0), lambda y, z: 0 * z[:, 0])
     weights = weights_of(model).astype("float64")
     state = np.zeros((max(outputs, 2), 12)), np.zeros(max(outputs, 2)), 0
 
     def step(weights):
         kernel = weights[72:].reshape(12, outputs) * (1 if outputs > 1 else np.array([-1, 1]))
-        return reference.prototype(np.tanh(X @ weights[:72].reshape(6, 12)), labels, state, kernel)
+        rows, samples = np.tanh(X @ weights[:72].reshape(6, 12)), min(state[1].sum(), 22)
+        return reference.prototype(rows, labels, state, kernel, None, samples, len(weights))
 
     values = []
     for _ in range(3):
         penalty, updated = step(weights)
-        weights = weights - 0.5 * 4 * reference.gradient(lambda w: step(w)[0], weights)
+        weights = weights - 20 * 4 * reference.gradient(lambda w: step(w)[0], weights)
         values, state = [*values, 4 * penalty], updated
     history = fit(keras_cdm.attach(model), y=labels, batch_size=22, epochs=3, validation_split=0)
     assert_close(np.array(history["loss"]), values)
@@ -255,6 +309,9 @@ def test_a_weight_file_resumes_the_prototypes_or_starts_them_afresh(kind, tmp_pa
     np.testing.assert_array_equal(loaded.prototypes.numpy(), saved.prototypes.numpy())
     assert loaded.seen.numpy().tolist() == np.bincount(LABELS).tolist()
     assert loaded.steps.numpy() == first.optimizer.iterations.numpy() > 0
+    for _ in range(2):  # as before an epoch, and again after `evaluate`
+        second.reset_metrics()
+        assert loaded.epochs.numpy().tolist() == [len(X), len(X)]
     (other := make(keras_cdm.CDMRegularization())).load_weights(path)
     other.save_weights(path)
     second.load_weights(path)
@@ -299,7 +356,8 @@ def test_torch_compiles_one_graph(form):
 
     def function(x, labels, state):
         batch = prepare(x, labels, None, None, None)
-        return prototype(batch, State(state, state[:, 0] ** 2, state[0, 0]), state + 1)[0].value
+        known = Task(state[0, 1], 100, state + 1)
+        return prototype(batch, State(state, state[:, 0] ** 2, state[0, 0]), known)[0].value
 
     arguments = list(map(ops.convert_to_tensor, (ROWS, FORMS[form], PROTOTYPES)))
     whole = torch.compile(function, backend="eager", fullgraph=True, dynamic=False)
