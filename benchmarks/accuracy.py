@@ -159,15 +159,16 @@ def main(arguments: list[str] | None = None) -> None:
         print(name)
         bench = Bench(name, options)
         path = bench.folder / f"{options.stage}.json"
+        known = json.loads(path.read_text()) if path.exists() else {}
         if options.stage == "schedules":
-            result = json.loads(path.read_text()) if path.exists() else bench.tune()
+            result = known or bench.tune()
         elif options.stage == "strengths":
             result = bench.compare("strengths", candidates(options.methods), range(100, 102))
         else:
             asked = tuple(options.methods)
             methods = {k: v for k, v in finalists(options.output).items() if k.startswith(asked)}
             result = bench.compare("test", methods, range(5))
-        path.write_text(json.dumps(result))
+        path.write_text(json.dumps(known | result))  # `--methods` must not drop the others
 
 
 if __name__ == "__main__":
