@@ -23,7 +23,7 @@ class Case:
     dtype: str = "float32"
 
     @classmethod
-    def parse(cls, text: str) -> "Case":
+    def parse(cls, text: str) -> Case:
         """SHAPE,CLASSES, then one-hot or soft, and a dtype: 128x7x7x512,10,soft,bfloat16"""
         shape, classes, *words = text.split(",")
         options = {"labels" if word in ("one-hot", "soft") else "dtype": word for word in words}

@@ -13,6 +13,12 @@ from keras_cdm import images
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", help="a tensorflow-datasets name, or a folder of class folders")
 parser.add_argument("--preset", default="resnet50_imagenet", help="(default: %(default)s)")
+parser.add_argument(
+    "--penalty",
+    choices=["default", "cdm", "none"],
+    default="default",
+    help="the recommended one, the paper's CDMRegularization on the last block, or none",
+)
 parser.add_argument("--image-size", type=int, default=224)
 parser.add_argument("--batch-size", type=int, default=64)
 parser.add_argument("--frozen-epochs", type=int, default=2)
@@ -54,7 +60,11 @@ model = build("mixed_float16" if options.mixed_precision else "float32")
 backbone.trainable = False
 fit(model, 1e-3, options.frozen_epochs)
 backbone.trainable = True
-fit(keras_cdm.attach(model), options.learning_rate, options.epochs)
+if options.penalty == "cdm":
+    trainer = keras_cdm.attach(model, {backbone.name: keras_cdm.CDMRegularization()})
+else:
+    trainer = keras_cdm.attach(model) if options.penalty == "default" else model
+fit(trainer, options.learning_rate, options.epochs)
 
 # A copy in float32, which TFLite can convert, and without the optimizer.
 saved = build("float32")

@@ -4,13 +4,13 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-Tensor: TypeAlias = Any
+type Tensor = Any
 
 BACKEND = keras.backend.backend()
 if BACKEND == "tensorflow":

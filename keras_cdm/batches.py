@@ -20,7 +20,7 @@ class Batch(NamedTuple):
     weights: Tensor  # (N,)
     labels: Tensor | None
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+    def map(self, function: Callable[[Tensor], Tensor]) -> Batch:
         return Batch(*(None if tensor is None else function(tensor) for tensor in self))
 
 
@@ -69,7 +69,7 @@ class Offsets(NamedTuple):
     largest: Tensor
 
     @classmethod
-    def of(cls, rows: Tensor, weights: Tensor) -> "Offsets":
+    def of(cls, rows: Tensor, weights: Tensor) -> Offsets:
         anchor = ops.take(ops.stop_gradient(rows), ops.argmax(weights)[None], axis=0)
         rows = rows / HEADROOM - anchor / HEADROOM
         # A row of weight 0 drops out here, even if it is NaN.

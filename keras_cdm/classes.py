@@ -1,6 +1,6 @@
 """Turns labels of any form into Q, the operator that averages rows within their class."""
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from keras import ops
 from keras.backend import is_float_dtype, result_type
@@ -72,7 +72,7 @@ class Memberships(NamedTuple):
         return ops.sum(self.top * ops.sum(ops.sign(self.top) * weights[:, None], axis=0), axis=1)
 
 
-Classes: TypeAlias = Ids | Memberships
+type Classes = Ids | Memberships
 
 
 def class_mean(classes: Classes, values: Tensor, weights: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ def arguments(model: keras.Model) -> dict[str, Any] | None:
         config = {key: value for key, value in config.items() if key not in ("optimizer", "loss")}
         options = keras.saving.deserialize_keras_object(config, _users_functions(config))
         optimizer = model.optimizer and _fresh(model.optimizer)
-    except (TypeError, ValueError, NotImplementedError):
+    except TypeError, ValueError, NotImplementedError:
         return None
     # `model.optimizer` already scales the loss, if the model does.
     loss = vars(model).get("loss")

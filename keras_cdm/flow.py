@@ -16,14 +16,14 @@ from keras_cdm.taps import Record
 class Call:
     layer: Any  # a layer or an operation; for one of the model's inputs, its name
     shape: tuple[int | None, ...]  # of its first output
-    parents: list["Call"] = field(default_factory=list, repr=False)
+    parents: list[Call] = field(default_factory=list, repr=False)
     number: int = 0  # how often the layer was called before
 
     @property
     def weighted(self) -> bool:
         return bool(getattr(self.layer, "weights", None))
 
-    def upstream(self, past_weights: bool = True) -> Iterator["Call"]:
+    def upstream(self, past_weights: bool = True) -> Iterator[Call]:
         """This call and all that lead to it."""
         seen, pending = {self}, [self]
         while pending:

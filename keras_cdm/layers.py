@@ -162,7 +162,7 @@ class Regularization(keras.layers.Layer):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "Regularization":
+    def from_config(cls, config: dict[str, Any]) -> Regularization:
         # Names label the logs. Use up the automatic ones as far as this one, so that a layer made
         # later does not get it too.
         if automatic := re.fullmatch(r"[a-z_]+_regularization(_\d{1,4})?", config.get("name", "")):

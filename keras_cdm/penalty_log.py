@@ -90,7 +90,7 @@ class PenaltyLog(keras.metrics.Metric):
         """Warn of skipped batches. Return whether there is anything to log."""
         try:
             _, skipped, batches, unpaired = ops.convert_to_numpy(ops.convert_to_tensor(self.sums))
-        except (NotImplementedError, TypeError):  # a step is being traced, so there are no values
+        except NotImplementedError, TypeError:  # a step is being traced, so there are no values
             return self._step.training
         if skipped > batches / 2:
             warnings.warn(

@@ -1,5 +1,7 @@
 """Pictures of what a penalty does. They need matplotlib, which the `plots` extra brings."""
 
+from __future__ import annotations  # so that signatures can be read without matplotlib
+
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -20,8 +22,8 @@ def curves(
     quantities: str | Sequence[str] = ("s_mix", "s_class", "gap"),
     *,
     label: str | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """Draw a monitor's measurements against the training step, and return the axes.
 
     Args:
@@ -58,8 +60,8 @@ def curves(
 
 
 def correlations(
-    activations: Tensor, labels: Tensor, *, data_format: str | None = None, ax: "Axes | None" = None
-) -> "Axes":
+    activations: Tensor, labels: Tensor, *, data_format: str | None = None, ax: Axes | None = None
+) -> Axes:
     """Draw the total and within-class correlation matrices side by side, and return the axes.
 
     Args:
@@ -88,7 +90,7 @@ def correlations(
     return ax
 
 
-def new_axes(figsize: tuple[float, float] | None = None) -> "Axes":
+def new_axes(figsize: tuple[float, float] | None = None) -> Axes:
     try:
         from matplotlib import pyplot
     except ImportError as error:

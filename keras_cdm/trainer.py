@@ -25,7 +25,7 @@ def _as_the_model_does(name: str) -> Callable[..., Any]:
     stock = getattr(keras.Model, name)
 
     @functools.wraps(stock)
-    def method(self: "AttachedModel", *args: Any, **kwargs: Any) -> Any:
+    def method(self: AttachedModel, *args: Any, **kwargs: Any) -> Any:
         if not graphs.overrides(type(self.original), name):
             return stock(self, *args, **kwargs)
         view = overrides.view(self.original, self)
@@ -288,7 +288,7 @@ class AttachedModel(keras.Model):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "AttachedModel":
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> AttachedModel:
         model, layers = keras.saving.deserialize_keras_object(
             [config["model"], config["regularizers"]], custom_objects
         )

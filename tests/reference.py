@@ -119,7 +119,9 @@ def prototype(rows, labels, state, kernel=None, weights=None, samples=0, capacit
     pull = (steps / (steps + 200)) ** 2 / (2 + 8 * np.log(count) ** 2 / variance.real)
     if kernel is not None:
         cosines = [w @ d / np.sqrt(w @ w) for w, d in zip(kernel.T, directions, strict=True)]
-        cosines = list(map(damped, np.linalg.norm(kernel.real, axis=0).clip(0, 1), cosines))
+        cosines = list(
+            map(damped, np.linalg.norm(kernel.real, axis=0).clip(0, 1), cosines, strict=True)
+        )
         head = 0.3 * np.log(count) * np.mean(100 / (100 + seen) * (1 - np.array(cosines)))
         few = min(1, 40 * count / (samples or 1)) ** 2
         head = damped(few, head)

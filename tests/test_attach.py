@@ -112,6 +112,7 @@ def test_every_regularizer_with_soft_labels(name):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.filterwarnings("ignore:.*trains nothing")
 def test_several_sites_in_nested_backbones(frozen):
     stem = keras.Sequential([keras.Input((6,)), layers.Dense(7, name="dense")], name="stem")
     inputs = keras.Input((6,))
@@ -229,6 +230,7 @@ def test_the_layout_comes_from_the_model():
         assert trainer.regularizers["site"].get_config()["data_format"] == expected
 
 
+@pytest.mark.filterwarnings("ignore:.*trains nothing")
 def test_weights_per_step_become_weights_per_sample():
     model = keras.Sequential([keras.Input((2, 3)), layers.Identity(name="site"), layers.Dense(1)])
     trainer = keras_cdm.attach(model, {"site": LAYERS["decov"](name="decov")})

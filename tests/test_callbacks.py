@@ -101,6 +101,7 @@ def test_stopping_plateau_and_loggers(form, tmp_path):
     assert {"epoch_cdm_penalty", "epoch_cdm_skipped"} <= {*events["tensors"], *events["scalars"]}
 
 
+@pytest.mark.filterwarnings("ignore:.*trains nothing")
 def test_terminate_on_nan_sees_a_nan_that_only_the_penalty_has():
     x, labels = keras.Input((6,)), keras.Input(())
     model = compiled(keras.Model([x, labels], keras.layers.Dense(3)(cdm()([x, labels])[:, 1:])))

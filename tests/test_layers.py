@@ -36,10 +36,11 @@ JIT = [False, True] if BACKEND == "tensorflow" else ["auto"]
 
 
 def bare_model(layer, units=2, dtype="float32", **compile_options):
-    """A model whose layer sees the input itself, and whose task loss is 0."""
+    """A model whose layer sees the input unchanged, and whose task loss is 0."""
     x, labels = keras.Input((units,), dtype=dtype), keras.Input((), optional=True)
-    model = keras.Model([x, labels], keras.layers.Dense(1)(layer([x, labels])))
-    model.compile("sgd", lambda _, output: 0 * output, **compile_options)
+    same = keras.layers.Dense(units, kernel_initializer="identity", dtype=dtype)(x)
+    model = keras.Model([x, labels], keras.layers.Dense(1)(layer([same, labels])))
+    model.compile(keras.optimizers.SGD(0.0), "mse", loss_weights=[0], **compile_options)
     return model
 
 

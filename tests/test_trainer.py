@@ -45,6 +45,7 @@ def test_weights_pass_both_ways_as_lists_and_as_files(kind, tmp_path):
 @pytest.mark.parametrize("duplicate", [keras.models.clone_model, copy.deepcopy])
 def test_copies_keep_the_penalty(duplicate):
     trainer = compiled(attached())
+    trainer.optimizer.build(trainer.trainable_variables)  # or Keras warns as it copies
     twin = duplicate(trainer)
     twin.set_weights(trainer.get_weights())
     assert fit(twin) == fit(trainer)
@@ -62,7 +63,8 @@ def test_scikit_learn_keeps_the_penalty():
 
 def test_wrapping_and_rebuilding_are_not_silent():
     trainer = attached()
-    wrapped = compiled(keras.Sequential([keras.Input((6,)), layers.Identity(), trainer]))
+    with pytest.warns(UserWarning, match="trains without the penalty"):  # Keras reads its output
+        wrapped = compiled(keras.Sequential([keras.Input((6,)), layers.Identity(), trainer]))
     assert wrapped.predict(X, verbose=0).shape == (22, 3)
     with pytest.raises(ValueError, match="do that first, and attach to the result"):
         fit(wrapped)

@@ -1,6 +1,8 @@
 """Real backbones, fed by a real tensorflow-datasets pipeline. Nothing is downloaded."""
 
+import itertools
 import json
+import re
 
 import keras
 import numpy as np
@@ -16,6 +18,8 @@ if BACKEND != "tensorflow":
 tfds = pytest.importorskip("tensorflow_datasets")
 keras_cv = pytest.importorskip("keras_cv")
 keras_hub = pytest.importorskip("keras_hub")
+
+pytestmark = pytest.mark.vision
 
 IMAGES = np.random.default_rng(0).integers(256, size=(20, 32, 32, 3), dtype="uint8")
 
@@ -197,10 +201,13 @@ def finetune(example, data, preset, tmp_path, capsys, *options):
     copy.write_text((ROOT / "examples" / f"{example}.py").read_text("utf-8"), "utf-8")
     options = ["--preset", preset, "--output", output, "--batch-size=9", "--epochs=1", *options]
     variables = run_program(copy, data, *options)
-    assert "prototype_regularization_penalty: 0." in capsys.readouterr().out
+    logged = set(re.findall(r"([a-z]+)_regularization\w*_penalty: ", capsys.readouterr().out))
+    assert logged == {"--penalty=none": set(), "--penalty=cdm": {"cdm"}}.get(
+        options[-1], {"prototype"}
+    )
     assert json.loads(output.with_suffix(".classes.json").read_text()) == ["a", "b"]
     saved = keras.saving.load_model(output)
-    assert "keras_cdm" not in str(saved.get_config()).replace(str(tmp_path), "")
+    assert "keras_cdm" not in str(saved.get_config()).replace(str(preset), "")
     assert "float16" not in str(saved.get_config())
     np.testing.assert_array_equal(
         weights_of(saved.layers[-1]), weights_of(variables["model"].layers[-1])
@@ -211,13 +218,21 @@ def finetune(example, data, preset, tmp_path, capsys, *options):
 SMALL = ["--image-size=32", "--frozen-epochs=1"]
 
 
-def test_keras_cv_example_on_tfds(tmp_path, capsys):
+def test_each_penalty_changes_the_keras_cv_example_on_tfds(tmp_path, capsys):
     from keras_cv.src.utils.preset_utils import save_to_preset
 
     assert "kaggle_handle" in keras_cv.models.ImageClassifier.backbone_presets["resnet50_imagenet"]
     save_to_preset(make_backbone("keras_cv"), preset := tmp_path / "preset")
-    saved, _ = finetune("finetune_keras_cv", "speckles", preset, tmp_path, capsys, *SMALL)
-    assert np.isfinite(saved(IMAGES)).all()
+    weights = []
+    for index, penalty in enumerate(["none", "none", "cdm", "default"]):
+        keras.utils.set_random_seed(0)
+        (folder := tmp_path / str(index)).mkdir()
+        options = [*SMALL, "--frozen-epochs=0", f"--penalty={penalty}"]
+        saved, _ = finetune("finetune_keras_cv", "speckles", preset, folder, capsys, *options)
+        weights.append(weights_of(saved))
+    np.testing.assert_array_equal(weights[0], weights[1])  # so the rest differ by the penalty alone
+    for first, second in itertools.combinations(weights[1:], 2):
+        assert np.abs(first - second).max() > 1e-5
 
 
 @pytest.mark.parametrize("kind", ["resnet", "vit", "dinov2"])
