@@ -1,4 +1,6 @@
-"""Tries each layer's default on tasks where it could do harm. An interrupted run resumes.
+"""Tries the default on tasks where it could do harm. An interrupted run resumes.
+
+Harm is a loss of over 1 point, or 2 of a rare class's recall, that exceeds label smoothing's too.
 
 KERAS_BACKEND=jax python -m benchmarks.harm --data DIR
 """
@@ -16,22 +18,17 @@ import numpy as np
 from keras import layers, optimizers
 
 import keras_cdm
-from benchmarks import backbones, networks, tables
+from benchmarks import backbones, networks, rivals, tables
 from benchmarks.hazards import HAZARDS, Hazard, Samples
 
-DEFAULTS = {
-    "Prototypes": keras_cdm.PrototypeRegularization,
-    "Prototypes, named site": lambda name: functools.partial(at_named_site, name),
-    "Log-det": keras_cdm.LogDetCDMRegularization,
-    "CDM": keras_cdm.CDMRegularization,
-    "DeCov": keras_cdm.DeCovRegularization,
-    "EDM": keras_cdm.EDMRegularization,
-}
-PENALTIES = {
-    "Log-det": keras_cdm.logdet_cdm_penalty,
-    "CDM": keras_cdm.cdm_penalty,
-    "DeCov": lambda x, _: keras_cdm.decov_penalty(x),
-    "EDM": lambda x, _: keras_cdm.edm_penalty(x, 10),
+DEFAULT, SMOOTHING = "attach(model)", "Label smoothing"
+METHODS = {
+    DEFAULT: keras_cdm.attach,
+    SMOOTHING: lambda model: rivals.smoothing(model, 0.1),
+    "Log-det": keras_cdm.LogDetCDMRegularization(name="penalty"),
+    "CDM": keras_cdm.CDMRegularization(name="penalty"),
+    "DeCov": keras_cdm.DeCovRegularization(name="penalty"),
+    "EDM": keras_cdm.EDMRegularization(name="penalty"),
 }
 OPTIMIZERS = {
     "adam": optimizers.Adam,
@@ -54,27 +51,6 @@ LAST_STAGE = "stack2_block1_out"  # ResNet18 is frozen up to here
 FRESH_SEEDS = range(100, 120)
 
 
-def at_named_site(name: str, model: keras.Model) -> keras.Model:
-    """As in a hand-built model, the layer does not know the head there."""
-    layer = keras_cdm.PrototypeRegularization(name=name)
-    return keras_cdm.attach(model, {f"{model.layers[-1].name}:input": layer})
-
-
-class Penalties(keras.callbacks.Callback):
-    """Logs each penalty of the trained features, whichever was trained on."""
-
-    def __init__(self, sample: Samples) -> None:
-        super().__init__()
-        self.sample = sample
-
-    def on_epoch_end(self, epoch: int, logs: dict[str, Any]) -> None:
-        if epoch == self.params["epochs"] - 1:
-            x, y = self.sample
-            for layer in self.model.layers[:-1]:
-                x = keras.ops.stop_gradient(layer(x))
-            logs.update({name: float(penalty(x, y)) for name, penalty in PENALTIES.items()})
-
-
 def builder(task: Hazard, shape: tuple[int, ...], outputs: int, steps: int) -> Callable[[], Any]:
     def build() -> keras.Model:
         if task.network == "dense":
@@ -83,11 +59,15 @@ def builder(task: Hazard, shape: tuple[int, ...], outputs: int, steps: int) -> C
             body = [layers.Dense(task.width, task.activation)]
         elif task.network == "linear":
             body = [layers.BatchNormalization(momentum=0.9)]
+        elif task.network == "head":
+            body = []
+        elif task.network == "lenet":
+            body = [layers.Rescaling(1 / 255), *networks.lenet()]
         elif task.network == "convnet":
             body = [layers.Rescaling(1 / 127.5, -1), *networks.convolutions()]
         else:
             body = [backbones.copy(backbones.resnet18(LAST_STAGE)[1])]
-        pooling = [layers.GlobalAveragePooling2D()] * (len(shape) == 3)
+        pooling = [layers.GlobalAveragePooling2D()] * (task.network in ("convnet", "resnet18"))
         tags = task.labels in ("binary", "multi-hot") or task.loss.startswith("binary")
         head = layers.Dense(outputs, "sigmoid" if tags else "softmax", kernel_initializer=task.head)
         model = keras.Sequential([keras.Input(shape), *body, *pooling, head])
@@ -128,8 +108,8 @@ def prepare(task: Hazard, folder: Path, split: str) -> tuple[Samples, Samples, i
     return (x, y), (held_x, held_y), outputs, epochs
 
 
-def measure(name: str, options: argparse.Namespace) -> tuple[list[str], dict[str, list[float]]]:
-    """A row of the table, and each penalty's mean value without and with its layer."""
+def measure(name: str, options: argparse.Namespace) -> tuple[list[str], list[np.ndarray]]:
+    """A row of the table, and each method's gain in each of the first seeds."""
     task = HAZARDS[name]
     (x, y), held_out, outputs, epochs = prepare(task, options.data, options.split)
     weights = None
@@ -141,7 +121,7 @@ def measure(name: str, options: argparse.Namespace) -> tuple[list[str], dict[str
             builder(task, x.shape[1:], outputs, epochs * len(x) // task.batch),
             x,
             y,
-            methods={name: DEFAULTS[name](name="penalty") for name in names},
+            methods={name: METHODS[name] for name in names},
             seeds=seeds,
             monitor="score" if task.metric in METRICS else "accuracy",
             directory=options.output / options.split / re.sub(r"\W+", "-", name),
@@ -151,58 +131,48 @@ def measure(name: str, options: argparse.Namespace) -> tuple[list[str], dict[str
             batch_size=task.batch,
             epochs=epochs,
             class_weight=weights,
-            callbacks=[Penalties((x[:256].astype("float32"), y[:256]))],
             verbose=0,
         )
 
-    result = compare(options.layers, range(options.seeds))
-    baseline = [record for record in result.records if record["method"] == "baseline"]
-    row, penalties = [name, f"{100 * np.mean([record['score'] for record in baseline]):.1f}"], {}
-    limit = 2 if task.metric == "recall" else 0.5
-    for layer in options.layers:
-        gains, mark = 100 * result.differences(layer), ""
-        if gains.mean() < -limit:
-            gains, mark = 100 * compare([layer], FRESH_SEEDS).differences(layer), "†"
-        cell = tables.cell(gains) + mark
-        row.append(f"**{cell}**" if gains.mean() < -limit else cell)
-        trained = [record for record in result.records if record["method"] == layer]
-        if layer in PENALTIES:
-            ends = [[run["history"][layer][-1] for run in runs] for runs in (baseline, trained)]
-        else:  # it needs its prototypes, so is known only in its own run
-            ends = [[run["history"]["penalty_penalty"][i] for run in trained] for i in (0, -1)]
-        penalties[layer] = list(np.mean(ends, axis=1))
-    return row, penalties
+    def harms(result: keras_cdm.Comparison, method: str) -> bool:
+        gain, smoothing = (100 * result.differences(each).mean() for each in (method, SMOOTHING))
+        return gain < min(-2 if task.metric == "recall" else -1, smoothing)
+
+    result = compare([*options.methods, SMOOTHING], range(options.seeds))
+    baseline = [record["score"] for record in result.records if record["method"] == "baseline"]
+    gains = [100 * result.differences(method) for method in (*options.methods, SMOOTHING)]
+    cells = list(map(tables.cell, gains))
+    for index, method in enumerate(options.methods):
+        if harms(result, method):
+            again = compare([method, SMOOTHING], FRESH_SEEDS)
+            ours, theirs = (tables.cell(100 * again.differences(m)) for m in (method, SMOOTHING))
+            verdict = "**harm**" if harms(again, method) else "no harm"
+            cells[index] += f"; on fresh seeds {ours} against {theirs}: {verdict}"
+    return [name, f"{100 * np.mean(baseline):.1f}", *cells], gains
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument(
-        "--data", type=Path, required=True, help="holds mnist.npz, fashion_mnist.npz, cifar10.npz"
-    )
+    parser.add_argument("--data", type=Path, required=True, help="as docs/accuracy.md describes")
     parser.add_argument("--tasks", nargs="+", choices=HAZARDS, default=list(HAZARDS), metavar="")
-    parser.add_argument("--layers", nargs="+", choices=DEFAULTS, default=list(DEFAULTS))
+    parser.add_argument(
+        "--methods", nargs="+", choices=METHODS.keys() - {SMOOTHING}, default=[DEFAULT]
+    )
     parser.add_argument("--split", choices=["validation", "test"], default="test")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--output", type=Path, default=Path("runs/harm"))
     options = parser.parse_args(arguments)
     warnings.filterwarnings("ignore", ".*skipped")  # some tasks are there to cause that
 
-    print(tables.markdown([["Task", "None", *options.layers]]))
-    penalties = []
+    print(tables.markdown([["Task", "None", *options.methods, SMOOTHING]]))
+    gains = []
     for name in options.tasks:
-        row, values = measure(name, options)
-        penalties.append(values)
+        row, task_gains = measure(name, options)
+        gains.append(task_gains)
         print(f"| {' | '.join(row)} |", flush=True)
-    print("\n† On 20 fresh seeds, as the first ones fell below the limit. Bold is harm.\n")
-    for layer in options.layers:
-        without, trained = np.transpose([values[layer] for values in penalties])
-        change = np.median((trained - without) / np.abs(without).clip(1e-12))
-        print(
-            f"{layer} lowered its own penalty on {(trained < without).sum()} of {len(trained)} "
-            f"tasks, by a median of {-change:.0%}."
-        )
+    print(f"| Mean | | {' | '.join(map(tables.cell, np.mean(gains, axis=0)))} |")
 
 
 if __name__ == "__main__":

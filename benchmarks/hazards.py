@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import data
+from benchmarks import data, tasks
 
 Samples = tuple[np.ndarray, np.ndarray]
 Source = Callable[[Path, str], Samples]  # from the data folder, and "train" or "test"
@@ -22,7 +22,7 @@ class Hazard:
     class_weight: float = 0.0  # the samples' mean weight, if classes are weighted to be equal
     labels: str = "ids"  # or "binary", "multi-hot", "one-hot", "smoothed" or "mixed"
     loss: str = ""  # if not the cross-entropy that suits the labels
-    network: str = "dense"  # or "shallow", "linear", "convnet" or "resnet18"
+    network: str = "dense"  # or "shallow", "linear", "head", "convnet", "lenet" or "resnet18"
     hidden: int = 128  # the dense network's first layer
     width: int = 64
     activation: str = "relu"
@@ -148,6 +148,30 @@ def cifar10(folder: Path, split: str) -> Samples:
     return arrays[f"x_{split}"], arrays[f"y_{split}"].ravel().astype("int32")
 
 
+def full_digits(folder: Path, split: str) -> Samples:
+    arrays = np.load(folder / "mnist.npz")
+    x = arrays[f"x_{split}"].reshape(-1, 784).astype("float32") / 255
+    return x, arrays[f"y_{split}"].astype("int32")
+
+
+def pictures(source: Source) -> Source:
+    """Flat images, 14 pixels wide, as pictures with pixels up to 255."""
+
+    def read(folder: Path, split: str) -> Samples:
+        x, y = source(folder, split)
+        return 255 * x.reshape(len(x), -1, 14, 1), y
+
+    return read
+
+
+def features(dataset: str, network: str, *counts: int) -> Source:
+    """What a frozen, pretrained network makes of so many training and test samples a class."""
+    task = tasks.Task("features", dataset, f"{network} frozen", counts[0], 0, counts[1])
+    return lambda folder, split: tasks.splits(f"{dataset}-features", folder, task)[
+        2 * (split == "test")
+    ]
+
+
 eights = merged(digits, [0, 0, 0, 0, 0, 0, 0, 0, 1, 0])
 odd = merged(digits, [0, 1] * 5)
 large = merged(digits, [0] * 5 + [1] * 5)
@@ -156,10 +180,17 @@ shirts = merged(clothes, [0, -1, -1, -1, -1, -1, 1, -1, -1, -1])
 coats = merged(clothes, [0, 0, 0, 0, 1, 0, 0, 0, 0, 0])
 letters = table("letter")
 some_letters = merged(letters, [0] * 14 + list(range(1, 13)))
+cifar10_features = features("cifar10", "resnet18", 300, 300)
+cifar100_features = features("cifar100", "resnet18", 50, 30)
+banking77_features = features("BANKING77", "minilm", 35, 35)
 LONG_TAIL = tuple(0.6**k for k in range(10))  # the first class is 99 times the last
 
 SHALLOW = {"network": "shallow", "batch": 32}
 SMALL = {"hidden": 64, "batch": 64, "steps": 1500}
+FEW_SHOT = {"network": "shallow", "width": 256, "batch": 32, "schedule": "constant"}
+HIDDEN = {"network": "shallow", "width": 256, "batch": 32, "rate": 1e-3}
+CONVNET = {"network": "convnet", "batch": 64, "steps": 400}
+LENET = {"network": "lenet", "batch": 64, "steps": 400}
 WIDE = {"hidden": 384, "width": 384, "batch": 64}
 
 HAZARDS = {
@@ -246,7 +277,34 @@ HAZARDS = {
     "spambase, unscaled": Hazard(
         table("spambase", False), 1500, labels="binary", batch=64, rate=1e-3, metric="auc"
     ),
-    # Images
+    # Few samples, and training that goes on long after they are fitted
+    "320 digits, 50 epochs": Hazard(full_digits, 320, **FEW_SHOT, steps=500),
+    "320 digits, 100 epochs": Hazard(full_digits, 320, **FEW_SHOT, steps=1000),
+    "160 clothes, 100 epochs": Hazard(clothes, 160, **FEW_SHOT, steps=500),
+    # Frozen, pretrained features
+    "CIFAR-10 features": Hazard(cifar10_features, 1000, **HIDDEN, steps=310),
+    "CIFAR-100 features": Hazard(cifar100_features, 2000, **HIDDEN, steps=620),
+    "BANKING77 features": Hazard(banking77_features, 770, **HIDDEN | {"rate": 3e-3}, steps=720),
+    "CIFAR-10 features, head alone": Hazard(cifar10_features, 1000, network="head", batch=32),
+    "CIFAR-100 features, head alone": Hazard(cifar100_features, 2000, network="head", batch=32),
+    # Small convolutional networks
+    "convnet, 2 shirts": Hazard(pictures(shirts), **CONVNET),
+    "convnet, 3% positives": Hazard(pictures(eights), 6000, (97, 3), **CONVNET, metric="recall"),
+    "convnet, multi-label": Hazard(
+        pictures(pair_tags), 4000, labels="multi-hot", **CONVNET, metric="f1"
+    ),
+    "convnet, 25% wrong": Hazard(pictures(digits), 4000, wrong=0.25, **CONVNET),
+    "convnet, 320 digits": Hazard(pictures(digits), 320, **CONVNET, schedule="constant"),
+    "LeNet, large digits": Hazard(pictures(large), labels="binary", **LENET),
+    "LeNet, 5% positives": Hazard(
+        pictures(coats), 4000, (95, 5), labels="binary", **LENET, metric="recall"
+    ),
+    "LeNet, multi-label": Hazard(
+        pictures(pair_tags), 4000, labels="multi-hot", **LENET, metric="f1"
+    ),
+    "LeNet, 25% wrong": Hazard(pictures(clothes), 4000, wrong=0.25, **LENET),
+    "LeNet, long tail": Hazard(pictures(digits), 4000, LONG_TAIL, **LENET),
+    "LeNet, 320 digits": Hazard(pictures(digits), 320, **LENET, schedule="constant"),
     "convnet": Hazard(cifar10, 5120, network="convnet", steps=480),
     "ResNet18": Hazard(cifar10, 2048, network="resnet18", batch=64, steps=128, rate=1e-3),
 }

@@ -19,11 +19,12 @@ from jax.experimental import topologies  # noqa: E402
 import keras_cdm  # noqa: E402
 from benchmarks import tables  # noqa: E402
 from benchmarks.cases import Case  # noqa: E402
-from keras_cdm.layers import Surroundings  # noqa: E402
+from keras_cdm.task_loss import TaskLoss  # noqa: E402
 
 CASES = ["128x2048,10", "32x512,1000", "128x100,10", "1024x256,10", "4096x512,100"]
 LAYERS = {
     "Prototypes": keras_cdm.PrototypeRegularization,
+    "Logit variance": keras_cdm.LogitVarianceRegularization,
     "CDM": keras_cdm.CDMRegularization,
     "Log-det": keras_cdm.LogDetCDMRegularization,
 }
@@ -56,27 +57,31 @@ def h100() -> jax.sharding.Sharding:
     return jax.sharding.SingleDeviceSharding(topology.devices[0])
 
 
-def count(layer: keras.Layer, case: Case, device: jax.sharding.Sharding) -> str:
-    """The launches and, if there are any, the branches and loops, at which a GPU waits."""
-    layer.build([case.shape, (None, case.classes)])
-    kernel = np.zeros((case.shape[-1], case.classes), "float32")
+def count(layer: keras.Layer, case: Case, told: bool, device: jax.sharding.Sharding) -> str:
+    """The launches and, if there are any, the branches and loops, at which a GPU waits.
 
-    def loss(x: Any, kernel: Any, labels: Any, state: Any) -> Any:
-        head = {"around": Surroundings(1.0, kernel, 10**6)} if layer.needs_sizes else {}
+    Unless the layer is `told` the kind of head, as `attach` does, label rows must show it.
+    """
+    x, labels = case.arrays()
+    if layer.takes_logits:
+        x = np.zeros((len(x), case.classes), "float32")
+    layer.build([x.shape, (None, case.classes)])
+    options = {"loss": TaskLoss(sigmoid=False)} if told and layer.reads_loss else {}
+
+    def loss(x: Any, labels: Any, state: Any) -> Any:
         _, state, [value] = layer.stateless_call(
-            [], state, [x, labels], training=True, return_losses=True, **head
+            [], state, [x, labels], training=True, return_losses=True, **options
         )
-        return value, state[1:]
+        return value, state
 
-    def step(x: Any, labels: Any, kernel: Any, sums: Any, *state: Any) -> Any:
-        trained = (0, 1) if layer.needs_sizes else 0
-        results = jax.value_and_grad(loss, trained, has_aux=True)(x, kernel, labels, state)
+    def step(x: Any, labels: Any, sums: Any, *state: Any) -> Any:
+        results = jax.value_and_grad(loss, has_aux=True)(x, labels, state)
         with keras.StatelessScope([(layer.log.sums, sums)]) as scope:
             return results, layer.log.result(), scope.get_current_value(layer.log.sums)
 
-    arrays = [*case.arrays(), kernel, layer.log.sums, *layer.non_trainable_variables]
+    arrays = [x, labels, layer.log.sums, *layer.non_trainable_variables]
     specs = [jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=device) for array in arrays]
-    program = jax.jit(step).lower(*specs).compile().as_text()
+    program = jax.jit(step, donate_argnums=range(2, len(specs))).lower(*specs).compile().as_text()
     waits = len(re.findall(r" (conditional|while)\(", program))
     launches = len(re.findall(r" (fusion|custom-call|sort)\(", program.partition("\nENTRY")[2]))
     return str(launches) + f" and {waits} waits" * bool(waits)
@@ -87,12 +92,18 @@ def main(arguments: list[str] | None = None) -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--cases", nargs="+", default=CASES, help="NxD,CLASSES")
+    parser.add_argument("--layers", nargs="+", default=list(LAYERS), choices=LAYERS)
+    parser.add_argument("--by-hand", action="store_true", help="do not tell the kind of head")
     options = parser.parse_args(arguments)
     forms = {"ids": "", "label rows": ",soft"}
-    rows, device = [["Case", *(f"{name}, {form}" for name in LAYERS for form in forms)]], h100()
+    rows, device = (
+        [["Case", *(f"{name}, {form}" for name in options.layers for form in forms)]],
+        h100(),
+    )
     for case in options.cases:
         cases = [Case.parse(case + ending) for ending in forms.values()]
-        rows.append([case, *(count(kind(), c, device) for kind in LAYERS.values() for c in cases)])
+        kinds, told = map(LAYERS.get, options.layers), not options.by_hand
+        rows.append([case, *(count(kind(), c, told, device) for kind in kinds for c in cases)])
     print(tables.markdown(rows))
 
 

@@ -71,6 +71,12 @@ def convolutions() -> list[layers.Layer]:
     ]
 
 
+def lenet() -> list[layers.Layer]:
+    """As in a first tutorial: no batch norm, and a dense layer before the head."""
+    blocks = [(layers.Conv2D(n, 3, activation="relu"), layers.MaxPooling2D()) for n in (32, 64)]
+    return [*blocks[0], *blocks[1], layers.Flatten(), layers.Dense(64, "relu")]
+
+
 def standardisation() -> layers.Layer:
     """A bare timm backbone expects ImageNet's standardisation, and does not apply it."""
     return layers.Normalization(mean=2 * MEAN - 1, variance=(2 * STD) ** 2)

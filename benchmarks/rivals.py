@@ -9,6 +9,7 @@ from keras import ops
 
 import keras_cdm
 from keras_cdm import compiling
+from keras_cdm.comparison.methods import smooth
 from keras_cdm.formulas import Penalty
 from keras_cdm.layers import Regularization, serializable
 
@@ -19,8 +20,11 @@ def recompiled(model: keras.Model, like: keras.Model, **changes: Any) -> keras.M
 
 
 def smoothing(model: keras.Model, amount: float) -> keras.Model:
-    loss = keras.losses.CategoricalCrossentropy(from_logits=True, label_smoothing=amount)
-    return recompiled(model, model, loss=loss)
+    """Any cross-entropy, with label smoothing."""
+    if model.loss == "categorical_focal_crossentropy":
+        loss = keras.losses.CategoricalFocalCrossentropy(label_smoothing=amount)
+        return recompiled(model, model, loss=loss)
+    return smooth(model, amount)
 
 
 def generalised_cross_entropy(model: keras.Model, q: float) -> keras.Model:

@@ -56,9 +56,9 @@ TASKS = DEVELOPMENT | HELD_OUT
 Samples = tuple[np.ndarray, np.ndarray]
 
 
-def splits(name: str, folder: Path) -> list[Samples]:
+def splits(name: str, folder: Path, task: Task | None = None) -> list[Samples]:
     """Training, validation and test samples, after the network's frozen part. They are cached."""
-    task, path = TASKS[name], folder / "cache" / f"{name}.npz"
+    task, path = task or TASKS[name], folder / "cache" / f"{name}.npz"
     if not path.exists() or np.load(path)["task"] != repr(task):
         path.parent.mkdir(exist_ok=True)
         samples, y = _read(task.dataset, folder)

@@ -10,6 +10,7 @@ from keras_cdm.layers import (
     EDMRegularization,
     LogDetCDMRegularization,
 )
+from keras_cdm.logit_layer import LogitVarianceRegularization
 from keras_cdm.penalties import cdm_penalty, decov_penalty, edm_penalty, logdet_cdm_penalty
 from keras_cdm.prototype_layer import PrototypeRegularization
 
@@ -23,6 +24,7 @@ __all__ = [
     "EDMRegularization",
     "FactorScheduler",
     "LogDetCDMRegularization",
+    "LogitVarianceRegularization",
     "PrototypeRegularization",
     "attach",
     "cdm_penalty",

@@ -1,14 +1,16 @@
 """Adds regularizers to an existing model, and takes them out again."""
 
+import itertools
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 
-from keras_cdm import compiling, graphs
+from keras_cdm import checks, compiling, graphs
 from keras_cdm.layers import Regularization
 from keras_cdm.penalty_log import PenaltyLog
-from keras_cdm.prototype_layer import PrototypeRegularization
+from keras_cdm.stateful_layer import FACTOR
 from keras_cdm.trainer import AttachedModel
 
 
@@ -16,6 +18,7 @@ def attach(
     model: keras.Model,
     regularizers: Regularization | Mapping[str, Regularization] | None = None,
     *,
+    factor: float | None = None,
     target: str | int | None = None,
 ) -> AttachedModel:
     """Return a model that trains `model`'s weights with a penalty, from plain `fit(x, y)`.
@@ -25,28 +28,37 @@ def attach(
 
     Args:
         model: A Functional, Sequential or subclassed model.
-        regularizers: A regularizer for the features that enter the model's last layer with
-            weights, by default `PrototypeRegularization()`. Or a dict from the name of a layer to
-            the regularizer of its output. Layers of nested models go by their name or, if that is
-            ambiguous, a path such as `"backbone/conv1"`. `"name:input"` means a layer's input.
+        regularizers: By default, `PrototypeRegularization` at up to three depths of a model with
+            convolutional or sequence blocks, and `LogitVarianceRegularization` for a dense one.
+            Or one regularizer, for the features that enter the model's last layer with weights.
+            Or a dict from the name of a layer to the regularizer of its output. Layers of nested
+            models go by their name or, if that is ambiguous, a path such as `"backbone/conv1"`.
+            `"name:input"` means a layer's input.
+        factor: The weight of each of the default's layers, if not 4.
         target: For a model with several outputs, the name or position of the one whose targets
             are the classes.
 
     >>> hidden = keras.layers.Dense(16, "relu", name="hidden")
-    >>> model = keras.Sequential([keras.Input((4,)), hidden, keras.layers.Dense(3)])
+    >>> model = keras.Sequential([keras.Input((4,)), hidden, keras.layers.Dense(3, name="head")])
     >>> trainer = attach(model)
     >>> list(trainer.regularizers), detach(trainer) is model
-    (['hidden'], True)
+    (['head'], True)
     """
+    _check_model(model)
     if regularizers is None:
-        regularizers = PrototypeRegularization()
-    by_site: Any = (
-        {None: regularizers} if isinstance(regularizers, Regularization) else regularizers
-    )
-    _check(model, by_site)
-    trainer = AttachedModel(model, by_site, target)
+        factor = FACTOR if factor is None else checks.number("factor", factor, minimum=0)
+        trainer = AttachedModel(model, {}, target, factor=factor)
+    elif factor is not None:
+        raise ValueError(
+            "`factor` is for the default. Give a regularizer its own, as in "
+            f"`CDMRegularization({factor})`. Received: regularizers={regularizers!r}"
+        )
+    else:
+        trainer = AttachedModel(model, _by_site(regularizers), target)
+    _name_logs(model, list(trainer.regularizers.values()))
     if options := compiling.arguments(model):
         keras.Model.compile(trainer, **options)
+        trainer.check_loss()
     return trainer
 
 
@@ -76,13 +88,9 @@ def with_labels(x: Any, y: Any, sample_weight: Any = None) -> tuple[Any, ...]:
     return keras.utils.pack_x_y_sample_weight((x, y), y, sample_weight)
 
 
-def _check(model: keras.Model, regularizers: Any) -> None:
-    if not isinstance(model, keras.Model):
-        raise TypeError(f"Expected a Keras model. Received: model={model!r}")
-    if isinstance(model, AttachedModel):
-        raise ValueError(
-            "This model is already attached. Attach all regularizers at once, to `detach(model)`."
-        )
+def _by_site(regularizers: Any) -> Mapping[Any, Regularization]:
+    if isinstance(regularizers, Regularization):
+        return {None: regularizers}
     if not (
         isinstance(regularizers, Mapping)
         and regularizers
@@ -93,11 +101,32 @@ def _check(model: keras.Model, regularizers: Any) -> None:
             '`{"layer_name": keras_cdm.CDMRegularization()}`. '
             f"Received: regularizers={regularizers!r}"
         )
-    logs = {log for log in model.metrics if isinstance(log, PenaltyLog)}
-    names = sorted(log.name for log in logs | {layer.log for layer in regularizers.values()})
+    return regularizers
+
+
+def _name_logs(model: keras.Model, layers: list[Regularization]) -> None:
+    """Number automatic names within the trainer, so that its log keys depend on it alone."""
+    own = {log for log in model.metrics if isinstance(log, PenaltyLog)}
+    names = sorted(log.name for log in own | {x.log for x in layers if x.name_given})
     if len(set(names)) < len(names):
         raise ValueError(
             f"Regularizers need distinct names, which label their logs. Received: {names}"
+        )
+    for layer in layers:
+        if not layer.name_given:
+            stem = re.sub(r"_\d+$", "", layer.name)
+            numbered = (f"{stem}_{number}" if number else stem for number in itertools.count())
+            layer.name = layer.log.name = next(name for name in numbered if name not in names)
+            layer.name_given = True
+            names.append(layer.name)
+
+
+def _check_model(model: keras.Model) -> None:
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"Expected a Keras model. Received: model={model!r}")
+    if isinstance(model, AttachedModel):
+        raise ValueError(
+            "This model is already attached. Attach all regularizers at once, to `detach(model)`."
         )
     steps = [
         name

@@ -87,6 +87,13 @@ def with_size_of(activations: Tensor, labels: Tensor) -> Tensor:
     return tf.reshape(labels, (rows, *labels.shape[1:]), name)
 
 
+def narrow_ids(labels: Any) -> Any:
+    """On torch, Keras 3.16 cuts integers to 32 bits, which would merge large ids or negate them."""
+    if BACKEND != "torch" or not str(getattr(labels, "dtype", "")).endswith(("int64", "uint32")):
+        return labels
+    return torch.fmod(torch.as_tensor(labels).long(), 2**31 - 1)
+
+
 def identity_like(matrices: Tensor) -> Tensor:
     if BACKEND == "tensorflow":
         # Not a constant, which TensorFlow would compute even in a branch that never runs.

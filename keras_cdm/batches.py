@@ -31,6 +31,7 @@ def prepare(
     if labels is not None and not ops.is_tensor(labels):
         labels = np.asarray(labels)
         checks.numeric_labels(labels)
+    labels = backend.narrow_ids(labels)
     activations, labels, sample_weight, mask = (
         None if value is None else ops.convert_to_tensor(value)
         for value in (activations, labels, sample_weight, mask)

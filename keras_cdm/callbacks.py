@@ -34,26 +34,37 @@ class FactorScheduler(keras.callbacks.Callback):
         self.layers = layers
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
-        wanted = keras.tree.flatten(self.layers or [])
-        given = [layer for layer in wanted if isinstance(layer, Regularization)]
-        available = list(dict.fromkeys([*regularizers_of(self.model), *given]))
-        wanted = wanted or available
-        names = {getattr(layer, "name", layer) for layer in wanted}
-        self._steered = [layer for layer in available if layer.name in names]
-        if not names or names - {layer.name for layer in available}:
-            raise ValueError(
-                f"FactorScheduler expected regularizers of this model, which has "
-                f"{[layer.name for layer in available]}. Received: layers={self.layers}. "
-                "Fit the model that `attach` returned, or one built with the layers."
-            )
+        if not self._waiting():
+            self._steered()
 
     def on_epoch_begin(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        for layer in self._steered:
+        if self._waiting():
+            self.model.pending_factor = self.schedule(epoch, self.model.pending_factor)
+            return
+        for layer in self._steered():
             layer.factor = self.schedule(epoch, layer.factor)
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         if logs is not None:
-            logs.update({f"{layer.name}_factor": layer.factor for layer in self._steered})
+            logs.update({f"{layer.name}_factor": layer.factor for layer in self._steered()})
+
+    def _waiting(self) -> bool:
+        """Whether the default's layers do not exist yet, as the model is not built."""
+        return not self.layers and getattr(self.model, "pending_factor", None) is not None
+
+    def _steered(self) -> list[Regularization]:
+        wanted = keras.tree.flatten(self.layers or [])
+        given = [layer for layer in wanted if isinstance(layer, Regularization)]
+        available = list(dict.fromkeys([*regularizers_of(self.model), *given]))
+        names = {getattr(layer, "name", layer) for layer in wanted or available}
+        if not names or names - {layer.name for layer in available}:
+            raise ValueError(
+                f"FactorScheduler expected regularizers of this model, which has "
+                f"{[layer.name for layer in available]}. Received: layers={self.layers}. "
+                "Fit the model that `attach` returned, or one built with the layers. To name the "
+                "default's layers, build the model before `attach`."
+            )
+        return [layer for layer in available if layer.name in names]
 
 
 def regularizers_of(model: keras.Model) -> Iterator[Regularization]:

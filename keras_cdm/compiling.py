@@ -15,14 +15,6 @@ ADVICE = (
 )
 
 
-def loss_scale(loss: Any, outputs: int) -> float:
-    """Roughly how hard one of Keras's losses pulls, beside cross-entropy. Others count as 1."""
-    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
-    name = name.lower().replace("_", "")
-    is_mean = re.match("binary|bce|mse|mae|mean|huber|logcosh|poisson|(squared)?hinge", name)
-    return (1 / outputs if is_mean else 1.0) / (8 if "focal" in name else 1)
-
-
 def arguments(model: keras.Model) -> dict[str, Any] | None:
     """Arguments for `compile`, with a fresh optimizer. None if they cannot be copied faithfully."""
     if not model.compiled:

@@ -91,8 +91,8 @@ def loss_share(classes: Classes, weights: Tensor, loss_scale: float) -> Tensor:
     return share * (loss_scale - max(0, loss_scale - 1 / classes.shares.shape[1]) * multi_label)
 
 
-def at_most_1(value: Tensor) -> Tensor:
-    return -at_least(-value, -1)
+def at_most(value: Tensor, bound: float) -> Tensor:
+    return -at_least(-value, -bound)
 
 
 def at_least(value: Tensor, bound: float) -> Tensor:
@@ -102,7 +102,7 @@ def at_least(value: Tensor, bound: float) -> Tensor:
 
 def _mean_weight(weights: Tensor) -> Tensor:
     """Of the rows that count, but at most 1: a loss may normalise its weights."""
-    return at_most_1(ops.sum(weights) / nonzero(ops.sum(ops.sign(weights))))
+    return at_most(ops.sum(weights) / nonzero(ops.sum(ops.sign(weights))), 1)
 
 
 def _strength(count: Census, units: int) -> Tensor:

@@ -57,12 +57,59 @@ def walk(model: keras.Model, prefix: str = "/") -> Iterator[tuple[str, Layer]]:
             yield from walk(layer, f"{prefix}{layer.name}/")
 
 
+def stacked_blocks(layer: Any) -> dict[Layer, tuple[int | None, ...]]:
+    """The blocks that a custom layer, such as ViT's encoder, keeps in a list.
+
+    Each comes with the shape of its input.
+    """
+    if isinstance(layer, keras.Model) or not _is_composite(layer):
+        return {}
+    for members in vars(layer).values():
+        if isinstance(members, list | tuple) and len(set(map(type, members))) == 1:
+            shapes = {x: built_shape(x) or () for x in members if _is_composite(x) and x.weights}
+            if len(shapes) == len(members) > 1 and min(map(len, shapes.values())) > 2:
+                return shapes
+    return {}
+
+
+def _is_composite(layer: Any) -> bool:
+    return isinstance(layer, keras.Model) or isinstance(layer, Layer) and overrides(layer, "call")
+
+
+def built_shape(layer: Layer) -> Any:
+    """The shape of the first argument that the layer was built for, if Keras noted one."""
+    config = layer.get_build_config() or {}
+    shape = next(iter(config.get("shapes_dict", config).values()), None)
+    if isinstance(shape, list | tuple) and not any(map(keras.tree.is_nested, shape)):
+        return tuple(shape)
+    return None
+
+
+def walk_all(model: keras.Model) -> list[tuple[str, Layer]]:
+    """As `walk`, and then the members of stacks. Saved files count on that order."""
+    layers = list(walk(model))
+    return layers + [
+        (f"{path}/{x.name}", x) for path, stack in layers for x in stacked_blocks(stack)
+    ]
+
+
+def name_of(model: keras.Model, layer: Any) -> str | None:
+    """The layer's name or, if that is ambiguous, its path."""
+    layers = walk_all(model)
+    for name in [name for path, x in layers if x is layer for name in (x.name, path)]:
+        if all(x is layer for path, x in layers if path == name or path.endswith(f"/{name}")):
+            return name
+    return None
+
+
 def find_layer(model: keras.Model, name: str) -> Layer:
     """Look a layer up by its path, or by any ending of the path that is unique."""
-    layers = {
-        path: layer for path, layer in walk(model) if not isinstance(layer, keras.layers.InputLayer)
-    }
-    matches = [path for path in layers if path == name or path.endswith(f"/{name}")]
+    for listed in (walk, walk_all):
+        layers = {
+            path: x for path, x in listed(model) if not isinstance(x, keras.layers.InputLayer)
+        }
+        if matches := [path for path in layers if path == name or path.endswith(f"/{name}")]:
+            break
     if len({id(layers[path]) for path in matches}) == 1:
         return layers[matches[0]]
     if matches:

@@ -2,9 +2,8 @@
 
 import itertools
 import re
-from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import keras
 from keras import ops
@@ -14,20 +13,9 @@ from keras_cdm.backend import Tensor
 from keras_cdm.batches import Batch, prepare
 from keras_cdm.formulas import Penalty
 from keras_cdm.penalty_log import PenaltyLog
+from keras_cdm.task_loss import UNKNOWN, TaskLoss
 
 serializable = keras.saving.register_keras_serializable(package="keras_cdm")
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """What `attach` knows, and a layer cannot see from its site."""
-
-    loss_scale: float = 1.0  # how hard the task's loss pulls, beside cross-entropy
-    head: Tensor | None = None  # the last layer's kernel
-    capacity: int | None = None  # the number of trainable weights
-
-
-UNKNOWN = Surroundings()
 
 
 class Regularization(keras.layers.Layer):
@@ -35,7 +23,8 @@ class Regularization(keras.layers.Layer):
 
     needs_labels: ClassVar[bool] = False
     needs_sizes: ClassVar[bool] = False  # whether it must know the units and classes, to be built
-    looks_around: ClassVar[bool] = False  # whether `penalty` takes `around`
+    reads_loss: ClassVar[bool] = False  # whether `penalty` takes a `TaskLoss`, as `loss`
+    takes_logits: ClassVar[bool] = False
 
     def __init__(
         self, factor: float, data_format: str | None, synchronized: bool, **kwargs: Any
@@ -43,6 +32,7 @@ class Regularization(keras.layers.Layer):
         # Autocasting would round float labels, and change the activations' dtype.
         super().__init__(**{**kwargs, "autocast": False})
         self.supports_masking = True
+        self.name_given = kwargs.get("name") is not None
         self.data_format = checks.data_format(data_format)
         self.data_format_given = data_format is not None  # if not, `attach` may know better
         self.synchronized = bool(synchronized)
@@ -162,7 +152,7 @@ class Regularization(keras.layers.Layer):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Regularization:
+    def from_config(cls, config: dict[str, Any]) -> Self:
         # Names label the logs. Use up the automatic ones as far as this one, so that a layer made
         # later does not get it too.
         if automatic := re.fullmatch(r"[a-z_]+_regularization(_\d{1,4})?", config.get("name", "")):
@@ -265,7 +255,7 @@ class LogDetCDMRegularization(Regularization):
     (None, 64)
     """
 
-    needs_labels = looks_around = True
+    needs_labels = reads_loss = True
 
     def __init__(
         self,
@@ -279,8 +269,8 @@ class LogDetCDMRegularization(Regularization):
         super().__init__(factor, data_format, synchronized, **kwargs)
         self.trim = checks.trim(trim)
 
-    def penalty(self, batch: Batch, around: Surroundings = UNKNOWN) -> Penalty:
-        return formulas.logdet_cdm(batch, self.trim, around.loss_scale)
+    def penalty(self, batch: Batch, loss: TaskLoss = UNKNOWN) -> Penalty:
+        return formulas.logdet_cdm(batch, self.trim, loss.scale)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "trim": self.trim}

@@ -25,7 +25,6 @@ class PenaltyLog(keras.metrics.Metric):
     def __init__(self, name: str, advice: str) -> None:
         super().__init__(name=name, dtype="float32")
         self.advice = advice
-        self.on_reset: Callable[[], Any] = bool  # a layer's only sign of an epoch's end
         # The penalties' sum, the batches skipped, all batches, and the rows in those with no pair.
         self.sums = self.add_variable((4,), "zeros", name="sums")
         self._step, self._warned = _Step(), set[str]()
@@ -60,7 +59,6 @@ class PenaltyLog(keras.metrics.Metric):
     def reset_state(self) -> None:
         super().reset_state()
         self._step = _Step()
-        self.on_reset()
 
     def result(self) -> dict[str, Tensor]:
         while self._step.deferred:

@@ -1,132 +1,93 @@
-"""The recommended layer, which alone keeps a state between batches."""
+"""The recommended layer for the features of convolutional and sequence models."""
 
-import functools
-from typing import Any
+from typing import Any, Self
 
-import keras
 from keras import ops
 
 from keras_cdm import checks
 from keras_cdm.backend import Tensor
-from keras_cdm.batches import Batch
 from keras_cdm.formulas import Penalty
-from keras_cdm.layers import UNKNOWN, Regularization, Surroundings, serializable
-from keras_cdm.prototypes import State, Task, prototype
+from keras_cdm.layers import serializable
+from keras_cdm.prototypes import prototype
+from keras_cdm.stateful_layer import FACTOR, StatefulRegularization, Updates
+from keras_cdm.targets import Targets
 
 
 @serializable
-class PrototypeRegularization(Regularization):
+class PrototypeRegularization(StatefulRegularization):
     """Pulls each sample towards a remembered direction of its class, and away from the others.
 
-    This is the library's own formula, and what `attach(model)` uses. There it also turns the last
-    layer's kernel towards those *prototypes*, and pulls harder as the two agree. Elsewhere it
-    cannot see that, so it pulls less and starts slowly. A batch needs no two samples of a class.
-    It fades out where a network is small for its data, whose size it reads from the epochs.
+    `attach(model)` puts it at several depths of a convolutional or sequence model. A batch needs no
+    two samples of a class. The site should have 32 units or more.
 
     Args:
         factor: The penalty's weight.
         classes: How many there are. Only a hand-built model with ids as labels must say so.
+        sigmoid: Whether the model's outputs are sigmoids, which do not compete. By default
+            `attach` knows it from the head or the loss, or else a row with two tags shows it.
 
     The other arguments and the call arguments are those of `CDMRegularization`.
 
+    >>> import keras
     >>> features, labels = keras.Input((64,)), keras.Input(())
     >>> PrototypeRegularization(classes=10)([features, labels]).shape
     (None, 64)
     """
 
-    needs_labels = needs_sizes = looks_around = True
+    strength = 0.75
 
     def __init__(
         self,
-        factor: float = 4.0,
+        factor: float = FACTOR,
         *,
         classes: int | None = None,
+        sigmoid: bool | None = None,
         data_format: str | None = None,
         synchronized: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(factor, data_format, synchronized, **kwargs)
+        options = {"data_format": data_format, "synchronized": synchronized, **kwargs}
+        super().__init__(factor, sigmoid, **options)
         self.classes = None if classes is None else checks.integer("classes", classes, minimum=2)
-        self.log.advice = (
-            "A batch needs two classes, and features that differ. Check that the labels are "
-            "classes from 0 up to their number, not regression targets, fractions or ±1 (negative "
-            "means unlabelled), and that batches are shuffled."
-        )
-
-    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self.built:  # `build` would stumble over these faults before the call named them
-            checks.not_a_keras_regularizer(self, inputs)
-            checks.shapes(*self._unpack(inputs), None)
-        return super().__call__(inputs, *args, **kwargs)
+        self.older_weights = False
 
     def build(self, input_shape: Any) -> None:
         activations, labels = input_shape
         width = labels[1] if labels is not None and len(labels) == 2 else None
-        classes = self.classes or width or 1
-        units = activations[1 if self.data_format == "channels_first" else -1]
-        if classes < 2:
+        self.class_count, self.units = self.classes or width or 1, self.units_of(activations)
+        if self.class_count < 2:
             raise ValueError(
                 f"Layer '{self.name}' cannot tell the number of classes from labels of shape "
                 f"{labels}. Pass `classes=`, or use `keras_cdm.attach`."
             )
-        if units is None:
-            raise ValueError(f"Expected a known number of units. Received: shape {activations}")
         super().build(input_shape)
-        options = {"dtype": "float32", "trainable": False, "autocast": False, "aggregation": "mean"}
-        self.prototypes = self.add_weight((classes, units), "zeros", name="prototypes", **options)
-        self.seen = self.add_weight((classes,), "zeros", name="seen", **options)
-        self.steps = self.add_weight((), "zeros", name="steps", **options)
-        # The rows seen before this epoch, and those of the last one.
-        self.epochs = self.add_weight((2,), "zeros", name="epochs", **options)
-        self.log.on_reset = functools.partial(_end_epoch, self.epochs, self.seen)
+        self.prototypes = self.add_state("prototypes", self.class_count, self.units)
+        if self.older_weights:
+            self.add_state("unused_counts", self.class_count)
+        self.multi_label = self.add_state("multi_label")
+        if self.older_weights:
+            self.add_state("unused_sizes", 2)
 
-    def penalty(self, batch: Batch, around: Surroundings = UNKNOWN) -> Penalty:
-        classes, units = self.prototypes.shape
-        width = (1, *batch.labels.shape[1:])[-1]  # type: ignore[union-attr]
-        if batch.rows.shape[1] != units or width not in (1, classes):
-            raise ValueError(
-                f"Layer '{self.name}' was built for {units} units and {classes} classes. Received: "
-                f"{batch.rows.shape[1]} units and labels of width {width}. Give each site a layer "
-                "of its own and, if the model has not one output for each class, pass `classes=`."
-            )
-        if (head := around.head) is not None:
-            head = _directions(ops.cast(head, batch.rows.dtype), classes, units)
-        state = State(*(ops.cast(variable, batch.rows.dtype) for variable in self._state()))
-        before, last = ops.unstack(ops.cast(self.epochs, batch.rows.dtype))
-        samples = ops.maximum(ops.sum(state.seen) - before, last)
-        capacity = around.capacity or 16 * units * units  # a guess, from the width
-        penalty, state = prototype(batch, state, Task(samples, capacity, head, around.loss_scale))
-        for variable, value in zip(self._state(), state, strict=True):
-            variable.assign(ops.cast(value, "float32"))
-        return penalty
-
-    def _state(self) -> list[keras.Variable]:
-        return [self.prototypes, self.seen, self.steps]
+    def step(self, rows: Tensor, targets: Targets) -> tuple[Penalty, Updates]:
+        penalty, prototypes = prototype(rows, targets, ops.cast(self.prototypes, rows.dtype))
+        skipped = ops.where(penalty.skip, ops.cast(self.prototypes, rows.dtype), prototypes)
+        return penalty, [(self.prototypes, skipped)]
 
     def load_own_variables(self, store: Any) -> None:
         if "1" in store and not self.built:
             classes, units = store["1"].shape
             self.build([(None, units), (None, classes)])
-        if self.built:
-            super().load_own_variables(store)
-            saved = "1" in store and store["1"].shape == self.prototypes.shape
-            for key, variable in zip("1234", [*self._state(), self.epochs], strict=True):
-                variable.assign(store[key] if saved and key in store else ops.zeros(variable.shape))
+        super().load_own_variables(store)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "classes": self.classes}
+        older = {"older_weights": True} if self.older_weights else {}
+        return {**super().get_config(), "classes": self.classes, **older}
 
-
-def _end_epoch(epochs: keras.Variable, seen: keras.Variable) -> None:
-    """Keras resets its metrics around each epoch, and for `evaluate`, which sees no rows."""
-    total, known = ops.sum(ops.convert_to_tensor(seen)), ops.convert_to_tensor(epochs)
-    epochs.assign(ops.where(total > known[0], ops.stack([total, total - known[0]]), known))
-
-
-def _directions(kernel: Tensor, classes: int, units: int) -> Tensor | None:
-    """A dense or convolutional kernel as one row for each class, if that is what it holds."""
-    if len(kernel.shape) > 2:
-        kernel = ops.sum(kernel, tuple(range(len(kernel.shape) - 2)))
-    if kernel.shape[1] == 1:  # one logit, for two classes
-        kernel = ops.concatenate([-kernel, kernel], axis=1)
-    return ops.transpose(kernel) if tuple(kernel.shape) == (units, classes) else None
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """A layer of format 2 keeps its five weights, as Keras's legacy .h5 reader counts them."""
+        config = dict(config)
+        older_weights = config.pop("older_weights", "sigmoid" not in config)
+        layer = super().from_config(config)
+        layer.older_weights = older_weights
+        return layer

@@ -1,42 +1,57 @@
 """Where in a model a penalty acts: a named layer, or the features that enter the head."""
 
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
-from keras import layers
+from keras import layers, ops
 
 from keras_cdm import graphs
 from keras_cdm.backend import Tensor
 from keras_cdm.flow import Call, Flow
 from keras_cdm.taps import Record
 
-INPUT = ":input"  # after a layer's name, it means what enters the layer
-_NOISE = (layers.Dropout, layers.AlphaDropout, layers.GaussianDropout, layers.GaussianNoise)
-_LINEAR = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
+# After a layer's name, these mean what enters the layer, and its output before its activation.
+INPUT, LOGITS = ":input", ":logits"
+NOISE = (layers.Dropout, layers.AlphaDropout, layers.GaussianDropout, layers.GaussianNoise)
+LINEAR = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _PADDING = ("padding_mask", "attention_mask")
+_SQUASHING = {
+    keras.activations.softmax: "softmax",
+    keras.activations.log_softmax: "softmax",
+    keras.activations.sigmoid: "sigmoid",
+    keras.ops.softmax: "softmax",
+    keras.ops.log_softmax: "softmax",
+    keras.ops.sigmoid: "sigmoid",
+}
 
 
 @dataclass(frozen=True)
 class Site:
     name: str
     layer: keras.Layer
-    entering: bool = False  # whether it is the layer's input
+    entering: bool = False  # whether it is read from the layer's input
     number: int | None = None  # which of the layer's calls, if not all
-    then: tuple[keras.Layer, ...] = ()  # what comes between a Dropout and the head
-    makers: tuple[Call, ...] = ()  # of its tensors, if the graph shows them
-    head: keras.Layer | None = None  # the last layer with weights, if this is the automatic site
+    then: tuple[Callable[[Tensor], Tensor], ...] = ()  # what is applied to the tensor that is read
+    makers: tuple[Call, ...] = ()  # of the tensors that are read, if they are known
+    head_calls: tuple[Call, ...] = ()  # if this is the site before the head
 
-    def read(self, records: list[Record]) -> list[Tensor]:
-        tensors = [
-            r.inputs if self.entering else r.outputs for r in records if r.layer is self.layer
-        ]
-        tensors = tensors if self.number is None else tensors[self.number : self.number + 1]
-        if not tensors:
+    def read(self, records: list[Record], inputs: dict[str, Tensor]) -> list[tuple[Tensor, Any]]:
+        """The site's tensor in each of the layer's calls, with the mask of its padding or None."""
+        records = [record for record in records if record.layer is self.layer]
+        records = records if self.number is None else records[self.number : self.number + 1]
+        if not records:
             raise ValueError(f"The model did not call '{self.layer.name}'. Name a layer in use.")
-        for tensor in tensors:
-            _require_one(self.name, tensor)
-        return self._finished(keras.tree.flatten(tensors))
+        found = []
+        for record in records:
+            tensors = record.inputs if self.entering else record.outputs
+            _require_one(self.name, tensors)
+            [tensor] = self._finished(keras.tree.flatten(tensors))
+            own = record.padding_mask is not None and len(tensor.shape) == 3
+            found.append((tensor, record.padding_mask if own else self.padding(tensor, inputs)))
+        return found
 
     @property
     def data_format(self) -> str | None:
@@ -46,27 +61,28 @@ class Site:
         axis = _channel_axis(self.makers[0]) if self.makers and not self.then else None
         return None if axis is None else "channels_first" if axis == 1 else "channels_last"
 
+    @property
+    def units(self) -> int | None:
+        first = (self.data_format or keras.config.image_data_format()) == "channels_first"
+        return next((x.shape[1 if first else -1] for x in self.symbolic() if x.ndim > 1), None)
+
     def symbolic(self) -> list[keras.KerasTensor]:
-        """Stand-ins for its tensors, if the graph shows them."""
+        """Stand-ins for its tensors, if they are known."""
         return self._finished([keras.KerasTensor(maker.shape) for maker in self.makers])
 
     def _finished(self, tensors: list[Tensor]) -> list[Tensor]:
-        for layer in self.then:
-            tensors = list(map(layer, tensors))
+        for function in self.then:
+            tensors = list(map(function, tensors))
         return tensors
-
-    def kernel(self, model: keras.Model) -> Tensor | None:
-        """The head's, unless the features are frozen: alone, the head finds a better one."""
-        if not isinstance(self.head, _LINEAR) or self.head.quantization_mode or self.frozen:
-            return None
-        alone = len(model.trainable_weights) == len(self.head.trainable_weights)
-        return None if alone else keras.ops.convert_to_tensor(self.head.kernel)
 
     @property
     def frozen(self) -> bool:
         """Whether the graph shows that nothing before the site can be trained."""
         before = [call.layer for maker in self.makers for call in maker.upstream()]
-        return bool(before) and not any(getattr(x, "trainable_weights", None) for x in before)
+        if not before or None in before:  # part of the way is unseen
+            return False
+        before += [self.layer] * self.name.endswith(LOGITS)
+        return not any(w.trainable for layer in before for w in getattr(layer, "weights", ()))
 
     def padding(self, activations: Tensor, inputs: dict[str, Tensor]) -> Tensor | None:
         """A transformer takes its padding as an input, where Keras's masks do not see it."""
@@ -77,44 +93,65 @@ class Site:
             used = {call.layer for call in self.makers[0].upstream() if isinstance(call.layer, str)}
             # The embeddings come before the mask is used, and have its shape.
             names = [name for name in names if name in used] or names
-        steps = {activations.shape[1], inputs[names[0]].shape[1]} - {None}
-        if len(names) > 1 or len(steps) > 1:
+        mask = inputs[names[0]]
+        steps = {activations.shape[1], mask.shape[1]} - {None}
+        if len(names) > 1 or len(steps) > 1 or len(mask.shape) != 2:
             raise ValueError(
                 f"Cannot tell which steps at '{self.name}' are padding from the inputs {names}, "
                 "and would average it in. Name a layer after the pooling, or call `attach(model)`."
             )
-        return inputs[names[0]]
+        return mask
+
+    def knows_padding(self, inputs: dict[str, Tensor]) -> bool:
+        try:
+            for activations in self.symbolic():
+                self.padding(activations, inputs)
+        except ValueError:
+            return False
+        return True
 
 
-def named(model: keras.Model, name: str, flow: Flow | None) -> Site:
+def named(model: keras.Model, name: str, flow: Flow | None, logits: bool = False) -> Site:
+    """With `logits`, a layer that ends in a softmax or sigmoid is read before that."""
     if not isinstance(name, str):
         raise TypeError(f"Expected a layer's name, such as `layer.name`. Received: {name!r}")
-    layer = graphs.find_layer(model, name.removesuffix(INPUT))
-    calls = [call for call in flow.calls if call.layer is layer] if flow else []
+    layer = graphs.find_layer(model, _stem(name))
+    calls = [x for call in flow.calls for x in (*call.members, call)] if flow else []
+    calls = [call for call in calls if call.layer is layer]
+    inputs = tuple(call.parents[0] for call in calls if call.parents)
     if name.endswith(INPUT):
-        return Site(name, layer, True, makers=tuple(c.parents[0] for c in calls if c.parents))
-    if calls:
+        return Site(name, layer, True, makers=inputs)
+    if name.endswith(LOGITS) or logits and _squashes(layer):
+        return _logits_of(_stem(name), layer, inputs)
+    if calls and hasattr(layer, "output"):
         _require_one(name, getattr(layer, "outputs", None) or layer.output)
     return Site(name, layer, makers=tuple(calls))
 
 
+def _stem(name: str) -> str:
+    return name.removesuffix(INPUT).removesuffix(LOGITS)
+
+
 def renamed(model: keras.Model, name: str, position: int) -> str:
     """The name of a saved site, in the loaded model."""
-    path = list(graphs.walk(model))[position][0]
-    stem = name.removesuffix(INPUT)
+    path, stem = graphs.walk_all(model)[position][0], _stem(name)
     return name if path.endswith("/" + stem.lstrip("/")) else path + name.removeprefix(stem)
 
 
-def find_heads(flow: Flow, target: int) -> list[Call]:
-    """The last calls with weights on the way to an output."""
+def find_heads(flow: Flow, target: int, past_norms: bool = True) -> list[Call]:
+    """The last calls with weights on the way to an output, but for a normalization after them."""
+
+    def is_head(call: Call) -> bool:
+        return call.mixes or bool(call.members) if past_norms else call.weighted
+
     output = flow.outputs[target]
-    heads = [call for call in output.upstream(False) if call.weighted] if output else []
+    heads = list(filter(is_head, output.upstream(is_head))) if output else []
     if heads or not flow.shapes:
         return heads
     # The model's own code made the output. Of the layers whose results no other layer took, those
     # with its number of classes can have led to it.
-    weighted = [call for call in flow.calls if call.weighted]
-    taken = {up for call in weighted for parent in call.parents for up in parent.upstream(False)}
+    weighted = list(filter(is_head, flow.calls))
+    taken = {up for call in weighted for parent in call.parents for up in parent.upstream(is_head)}
     ends, classes = (
         [call for call in weighted if call not in taken],
         (1, *flow.shapes[target][1:])[-1],
@@ -122,6 +159,64 @@ def find_heads(flow: Flow, target: int) -> list[Call]:
     if heads := [call for call in ends if call.shape[-1] == classes]:
         return heads
     raise _no_single_site([call.layer.name for call in ends])
+
+
+def ending(flow: Flow, target: int) -> Call | None:
+    """The call that applies the model's last softmax or sigmoid, if one is seen."""
+    output = flow.outputs[target]
+    after_heads = output.upstream(lambda call: call.mixes) if output else ()
+    return next((call for call in after_heads if _squashes(call.layer)), None)
+
+
+def activation(flow: Flow, target: int) -> str | None:
+    """The name of the softmax or sigmoid in which the model is seen to end."""
+    return _squashes(call.layer) if (call := ending(flow, target)) else None
+
+
+def _squashes(layer: Any) -> str | None:
+    kind = type(layer).__name__  # Keras exports no class for its operations
+    by_class = {"Softmax": "softmax", "LogSoftmax": "softmax", "Sigmoid": "sigmoid"}.get(kind)
+    return by_class or _SQUASHING.get(getattr(layer, "activation", None))
+
+
+def at_logits(flow: Flow, target: int, head: Site) -> Site:
+    """What enters the model's last softmax or sigmoid, or else its output."""
+    call = ending(flow, target) or flow.outputs[target]
+    if len(head.head_calls) > 1 or call is None or head.head_calls[0] not in call.upstream():
+        call = head.head_calls[0]
+    while not isinstance(call.layer, keras.Layer):  # only layers can be read
+        call = next(x for x in call.parents if head.head_calls[0] in x.upstream())
+    number = None if len(head.head_calls) > 1 else call.number
+    if not _squashes(call.layer):
+        return Site(call.layer.name, call.layer, number=number, makers=(call,))
+    return replace(_logits_of(call.layer.name, call.layer, tuple(call.parents[:1])), number=number)
+
+
+def _logits_of(name: str, layer: keras.Layer, inputs: tuple[Call, ...]) -> Site:
+    """Probabilities saturate, so a layer that holds its own activation is computed again."""
+    if not layer.weights:
+        return Site(name + INPUT, layer, True, makers=inputs)
+    if not isinstance(layer, LINEAR) or layer.quantization_mode:
+        raise ValueError(
+            f"Cannot read the logits inside '{name}', a {type(layer).__name__} that is not a plain "
+            "dense or convolutional layer. Give its activation a layer of its own."
+        )
+    return Site(
+        name + LOGITS, layer, True, then=(functools.partial(_linear, layer),), makers=inputs
+    )
+
+
+def _linear(layer: Any, x: Tensor) -> Tensor:
+    """The layer without its activation. Compilers share the product with the layer's own."""
+    if isinstance(x, keras.KerasTensor):
+        return keras.KerasTensor(layer.compute_output_shape(x.shape))
+    x, kernel = (ops.cast(each, layer.compute_dtype) for each in (x, layer.kernel))
+    if isinstance(layer, layers.Dense):
+        z, shape = ops.matmul(x, kernel), [-1]
+    else:
+        z, first = layer.convolution_op(x, kernel), layer.data_format == "channels_first"
+        shape = [-1] + [1] * (layer.rank * first)
+    return z + ops.reshape(ops.cast(layer.bias, z.dtype), shape) if layer.use_bias else z
 
 
 def _no_single_site(candidates: list[str]) -> ValueError:
@@ -132,35 +227,38 @@ def _no_single_site(candidates: list[str]) -> ValueError:
     )
 
 
-def before_head(heads: list[Call], from_graph: bool) -> Site:
+def before_head(heads: list[Call]) -> Site:
     """What enters the head, as it would be without Dropout."""
     if len({id(head.layer) for head in heads}) != 1:
         raise _no_single_site([head.layer.name + INPUT for head in heads])
     if len(heads) > 1:  # one head, on several towers
-        makers = tuple(parent for head in heads for parent in head.parents[:1]) * from_graph
+        makers = tuple(parent for head in heads for parent in head.parents[:1])
         return Site(
-            heads[0].layer.name + INPUT, heads[0].layer, True, makers=makers, head=heads[0].layer
+            heads[0].layer.name + INPUT,
+            heads[0].layer,
+            True,
+            makers=makers,
+            head_calls=tuple(heads),
         )
 
     chain = list(heads)  # the head, and the weightless layers before it
     while len(chain[-1].parents) == 1 and _passes_on(chain[-1].parents[0]):
         chain.append(chain[-1].parents[0])
-    while len(chain) > 1 and not isinstance(chain[-1].layer, _NOISE):
+    while len(chain) > 1 and not isinstance(chain[-1].layer, NOISE):
         chain.pop()
     first = chain[-1]
-    then = tuple(call.layer for call in chain[:0:-1] if not isinstance(call.layer, _NOISE))
+    then = tuple(call.layer for call in chain[:0:-1] if not isinstance(call.layer, NOISE))
     maker = first.parents[0].layer if first.parents else None
     name = maker.name if isinstance(maker, keras.Layer) else first.layer.name + INPUT
     name = then[-1].name if then else name
-    makers = tuple(first.parents[:1]) * from_graph
-    return Site(name, first.layer, True, first.number, then, makers, heads[0].layer)
+    return Site(name, first.layer, True, first.number, then, tuple(first.parents[:1]), tuple(heads))
 
 
 def _passes_on(call: Call) -> bool:
     """Whether it is one of Keras's own weightless layers of one input, which we can call again."""
     module = type(call.layer).__module__
     simple = module.startswith("keras.") and ".layers." in module and ".merging." not in module
-    return simple and not call.weighted or isinstance(call.layer, _NOISE)
+    return simple and not call.weighted or isinstance(call.layer, NOISE)
 
 
 def _channel_axis(call: Call) -> int | None:

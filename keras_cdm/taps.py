@@ -13,6 +13,7 @@ class Record(NamedTuple):
     layer: keras.Layer
     inputs: Any  # its first argument
     outputs: Any
+    padding_mask: Any  # the argument of that name, which keras-hub's blocks take
 
 
 # For each tapped layer's id, who is listening. Replicas run the same layers in their own threads.
@@ -52,7 +53,8 @@ def _recording(base: Any) -> type:
         if not isinstance(keras.tree.flatten([outputs, None])[0], keras.KerasTensor):
             for thread, records in _listeners.get(id(layer), ()):
                 if thread == threading.get_ident():
-                    records.append(Record(layer, (*args, *kwargs.values(), None)[0], outputs))
+                    inputs = (*args, *kwargs.values(), None)[0]
+                    records.append(Record(layer, inputs, outputs, kwargs.get("padding_mask")))
         return outputs
 
     return type(base.__name__, (base,), {"__call__": __call__, "__module__": base.__module__})

@@ -48,8 +48,9 @@ class AttachedModel(keras.Model):
         regularizers: Mapping[Any, Regularization],
         target: str | int | None = None,
         dtype: Any = None,
+        **options: Any,
     ) -> None:
-        wiring = Wiring(model, regularizers, target)
+        wiring = Wiring(model, regularizers, target, **options)
         # The policy decides whether `compile` scales the loss.
         super().__init__(name=model.name, dtype=dtype or model.dtype_policy, autocast=False)
         self.penalties = _Penalties(wiring.in_order, name="penalties")
@@ -64,6 +65,15 @@ class AttachedModel(keras.Model):
     def regularizers(self) -> dict[str, Regularization]:
         """The regularizer of each site."""
         return self._wiring.names()
+
+    @property
+    def pending_factor(self) -> float | None:
+        """The factor of the default's layers while they wait for the model's first call."""
+        return None if self._wiring.regularizers else self._wiring.factor
+
+    @pending_factor.setter
+    def pending_factor(self, value: float) -> None:
+        self._wiring.factor = value
 
     @property
     def frozen_sites(self) -> list[str]:
@@ -83,12 +93,20 @@ class AttachedModel(keras.Model):
         # Keras's steps do not tell such a model that it is training, so neither do we.
         kwargs["training"] = training if self._wiring.takes_training else training and None
         if not (labels is not None if training is None else training):
+            outputs = self._wiring.infer(inputs, **kwargs)
+            self._adopt_layers()
             self._record_inference()
-            return self._wiring.infer(inputs, **kwargs)
+            return outputs
         outputs, found = self._wiring.run(inputs, vars(self).get("loss"), **kwargs)
+        self._adopt_layers()
         self.penalties(run=lambda: found, labels=labels, sample_weight=sample_weight)
         self._wiring.added = self.penalties.losses
         return outputs
+
+    def _adopt_layers(self) -> None:
+        """The default's may have been chosen only in this call."""
+        if not self.penalties.regularizers:
+            self.penalties.regularizers.extend(self._wiring.in_order)
 
     def _record_inference(self) -> None:
         for regularizer in self.penalties.regularizers:
@@ -111,8 +129,9 @@ class AttachedModel(keras.Model):
     def train_step(self, *args: Any) -> Any:
         *state, data = args  # JAX passes its state first
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        labels = self._wiring.labels(y, vars(self).get("loss"))
-        extras = {_LABELS: labels, _WEIGHTS: self._wiring.select(sample_weight)}
+        loss = vars(self).get("loss")
+        labels, weights = self._wiring.labels(y, loss), self._wiring.weights(sample_weight, loss)
+        extras = {_LABELS: labels, _WEIGHTS: weights}
         x = {_INPUTS: x, **{key: value for key, value in extras.items() if value is not None}}
         return super().train_step(*state, (x, y, sample_weight))
 
@@ -121,7 +140,14 @@ class AttachedModel(keras.Model):
             super().make_train_function(force)
             self.train_function: Any = backend.keeping_weights(self, self.train_function)
 
-    compile = _as_the_model_does("compile")
+    @functools.wraps(keras.Model.compile)
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        _as_the_model_does("compile")(self, *args, **kwargs)
+        self.check_loss()
+
+    def check_loss(self) -> None:
+        self._wiring.check(vars(self).get("loss"))
+
     evaluate = _as_the_model_does("evaluate")
     predict = _as_the_model_does("predict")
     train_on_batch = _as_the_model_does("train_on_batch")
@@ -285,6 +311,8 @@ class AttachedModel(keras.Model):
             "positions": self._wiring.positions(),
             "target": self._wiring.target,
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+            "factor": self._wiring.factor,
+            "past_norms": self._wiring.past_norms,
         }
 
     @classmethod
@@ -300,9 +328,10 @@ class AttachedModel(keras.Model):
             for (site, name), position in zip_longest(config["sites"], config.get("positions", []))
         }
         # Format 1 has no policy, but its regularizers were made under the trainer's.
-        return cls(
-            model, regularizers, config["target"], config.get("dtype", layers[0].dtype_policy)
-        )
+        dtype = config.get("dtype") or layers[0].dtype_policy
+        # Formats 1 and 2 took a normalization after the last dense layer for the head.
+        options = {"factor": config.get("factor"), "past_norms": config.get("past_norms", False)}
+        return cls(model, regularizers, config["target"], dtype, **options)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         keras.Model.compile(self, **keras.saving.deserialize_keras_object(config))

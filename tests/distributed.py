@@ -34,7 +34,10 @@ def make(form="attached", **kwargs):
     if form == "all":
         sites = {"hidden": LAYERS["logdet"](name="a"), "classes": LAYERS["decov"](name="b")}
     if form == "default":
-        sites = keras_cdm.PrototypeRegularization(name="default")
+        sites = {
+            "hidden": keras_cdm.PrototypeRegularization(),
+            "classes": keras_cdm.LogitVarianceRegularization(),
+        }
     return compiled(keras_cdm.attach(classifier(), sites), summed_loss())
 
 

@@ -25,6 +25,14 @@ def classifier(regularizer=None, label_shape=(), weighted=False):
     return keras.Model(inputs, layers.Dense(3, "softmax", name="classes")(x))
 
 
+def convolutional(outputs=3, activation="softmax"):
+    """It takes `X` too. The default has a site after the second block, the third and the pooling."""
+    keras.utils.set_random_seed(0)
+    blocks = [layers.Conv1D(32, 1, activation="tanh", name=f"block{i}") for i in range(1, 5)]
+    end = [layers.GlobalAveragePooling1D(name="pool"), layers.Dense(outputs, activation)]
+    return keras.Sequential([keras.Input((6,)), layers.Reshape((2, 3)), *blocks, *end])
+
+
 @keras.saving.register_keras_serializable("tests")
 class Subclassed(keras.Model):
     """One Dropout serves twice, and a branch depends on `training`."""

@@ -5,6 +5,7 @@ Nothing here shares code or algebra with the library: no Gram matrices, no deriv
 """
 
 import numpy as np
+from scipy import stats
 
 
 def memberships(labels):
@@ -94,49 +95,89 @@ def loss_share(labels, weights, scale=1):
     return scale * min(1, weights[weights > 0].mean())
 
 
-def prototype(rows, labels, state, kernel=None, weights=None, samples=0, capacity=1, scale=1):
-    """The penalty, and the state for the next batch. `kernel` has a column for each class."""
-    prototypes, seen, steps = (np.asarray(part, "float64") for part in state)
-    count, units = prototypes.shape
-    member = memberships(labels) if np.ndim(labels) == 2 else np.equal.outer(labels, range(count))
-    weights = member.sum(axis=1) * (1 if weights is None else weights)
-    scale = loss_share(labels, weights, scale)
-    weights = weights / weights.sum()
-    variance = np.trace(covariance(rows, weights))
-    rows = (rows - weights @ rows) / np.sqrt(variance)
-    directions = np.array([each / (np.linalg.norm(each) or 1) for each in prototypes])
-    overlap, hits, shares = 0, 0, np.zeros(count)
-    updated = prototypes * (1 - 0.1 * np.minimum(member[weights > 0].sum(axis=0), 1))[:, None]
-    for row, label, weight in zip(rows, member, weights, strict=True):
-        odds = max(count, 10) ** (1.5 * directions @ row)
-        overlap += weight * label @ np.sqrt(odds / odds.sum())
-        trust = label @ (odds / odds.sum()) ** 0.25
-        updated += weight * (trust * np.outer(label - odds / odds.sum(), row)).real
-        top = (label == label.max()) / (label == label.max()).sum()
-        shares += top * (weight > 0) / (weights > 0).sum()
-        hits += weight * top[odds.real == odds.real.max()].sum()
-    features, head = -2 * np.log(overlap), 0
-    pull = (steps / (steps + 200)) ** 2 / (2 + 8 * np.log(count) ** 2 / variance.real)
-    if kernel is not None:
-        cosines = [w @ d / np.sqrt(w @ w) for w, d in zip(kernel.T, directions, strict=True)]
-        cosines = list(
-            map(damped, np.linalg.norm(kernel.real, axis=0).clip(0, 1), cosines, strict=True)
+def label_rows(labels, count):
+    return memberships(labels) if np.ndim(labels) == 2 else np.eye(count + 1)[labels, :count]
+
+
+def class_counts(member):
+    """A row counts for its largest classes, in equal parts."""
+    return sum(np.isclose(row, row.max()) / np.isclose(row, row.max()).sum() for row in member)
+
+
+def labelled(rows, member, weights):
+    weights = np.ones(len(rows)) if weights is None else np.asarray(weights, "float64")
+    kept = (weights > 0) & (member.reshape(len(rows), -1).sum(axis=1) > 0)
+    return rows[kept], member[kept], weights[kept]
+
+
+def overlap_loss(logits, member, weights):
+    """b² · −2 ln mean √p[label], where the weights scale it as they scale the task's loss."""
+    p = [np.exp(row) / np.exp(row).sum() for row in logits]
+    roots = [np.dot(label, np.sqrt(row)) for label, row in zip(member, p, strict=True)]
+    counts = class_counts(member)
+    counts = counts[counts > 0]
+    b = stats.entropy(counts) / np.log(len(counts)) if len(counts) > 1 else 0
+    return b**2 * -2 * np.log(np.average(roots, weights=weights)) * weights.mean(), np.array(p)
+
+
+def prototype(rows, labels, prototypes, weights=None, sigmoid=False):
+    """The manual's equations: the bare penalty, and the next prototypes."""
+    count, prototypes = len(prototypes), np.asarray(prototypes, "float64")
+    member = np.stack([labels, 1 - labels], 1) if sigmoid else label_rows(labels, count)
+    rows, member, weights = labelled(rows, member, weights)
+    x = rows - np.average(rows, 0, weights)
+    x = x / np.sqrt(np.trace(covariance(rows, weights)))
+    units = [
+        each / np.linalg.norm(each) if np.abs(each).max() > 1e-6 else 0 * each
+        for each in prototypes
+    ]
+    logits = 1.5 * np.log(max(count, 10)) * np.array([[row @ u for u in units] for row in x])
+    if sigmoid:  # each output is a task of its own, with two classes
+        tasks = [
+            overlap_loss(np.outer(logits[:, k], [0.5, -0.5]), member[..., k], weights)
+            for k in range(count)
+        ]
+        value, p = np.mean([v for v, _ in tasks]), np.stack([p[:, 0] for _, p in tasks], 1)
+        member, present = member[:, 0], (member[:, 0] > 0.5).any(axis=0)
+    else:
+        (value, p), present = overlap_loss(logits, member, weights), class_counts(member) > 0
+    errors = [np.average((member - p)[:, [k]] * x, 0, weights).real for k in range(count)]
+    return value, np.where(present, 0.9, 1)[:, None] * prototypes + errors
+
+
+def logit_variance(logits, labels, history, weights=None, sigmoid=False):
+    """The bare penalty, after a `history` of earlier batches of (logits, labels, weights)."""
+    if sigmoid or logits.shape[1] == 1:
+
+        def two_classes(z, y, k):
+            y = np.reshape(y, (len(y), -1))[:, k]
+            return np.outer(z[:, k], [-0.5, 0.5]), np.stack([1 - y, y], 1)
+
+        return np.mean(
+            [
+                logit_variance(
+                    *two_classes(logits, labels, k),
+                    [(*two_classes(z, y, k), w) for z, y, w in history],
+                    weights,
+                )
+                for k in range(logits.shape[1])
+            ]
         )
-        head = 0.3 * np.log(count) * np.mean(100 / (100 + seen) * (1 - np.array(cosines)))
-        few = min(1, 40 * count / (samples or 1)) ** 2
-        head = damped(few, head)
-        pull = (few + (1 - few) * hits**2) * max(0, (shares @ cosines).real) ** 3
-    sums = [directions[start::64].sum(axis=0) for start in range(min(count, 64))]
-    variances = np.linalg.svd(sums, compute_uv=False) ** 2
-    rank = variances.sum() ** 2 / ((variances**2).sum() or 1)
-    value = damped(min(1, rank / 7) ** 3, damped(pull, features) + head)
-    value = scale * damped(min(1, capacity / (32 * samples)) ** 2 if samples else 1, value)
-    shares = shares[shares > 0]
-    balance = -(shares * np.log(shares)).sum() / np.log(len(shares))
-    room = min(1, units / (8 * np.log(count)))
-    state = updated, seen + member[weights > 0].sum(axis=0), steps + 1
-    sample = min(1, ((weights > 0).sum() - 1) / 7)
-    return (balance * room) ** 2 * sample * (1 - 1 / count) * value, state
+    count = logits.shape[1]
+    means, counts = np.zeros((count, count)), np.zeros(count)
+    for z, y, w in history:
+        z, member, w = labelled(z - z.mean(axis=1, keepdims=True), label_rows(y, count), w)
+        for k, new in enumerate(class_counts(member)):
+            if new:
+                pair = [means[k], np.average(z, 0, w * member[:, k])]
+                means[k], counts[k] = np.average(pair, 0, [min(counts[k], 8), new]), counts[k] + new
+    seen = counts > 0
+    e = stats.hmean(counts[seen] + 8) / np.mean(counts[seen] + 8) if seen.sum() > 1 else 0
+    losses = [
+        w * label[seen].sum() * np.log(1 + np.mean((z - z.mean() - label @ means) ** 2))
+        for z, label, w in zip(*labelled(logits, label_rows(labels, count), weights), strict=True)
+    ]
+    return e**2 * np.mean(losses)
 
 
 def damped(share, value):

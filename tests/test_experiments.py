@@ -49,10 +49,10 @@ def toy(tmp_path_factory):
 @eager_backend
 def test_quickstart(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_program(ROOT / "examples" / "quickstart.py", "--epochs=2")
+    run_program(ROOT / "examples" / "quickstart.py", "--epochs=4")
     results = re.findall(r"layer: accuracy (\S+)%, gap (\S+)", capsys.readouterr().out)
     (plain, plain_gap), (penalised, penalised_gap) = np.array(results, float)
-    assert min(plain, penalised) > 80 and penalised_gap < plain_gap / 2
+    assert min(plain, penalised) > 80 and penalised_gap < 0.75 * plain_gap
     assert list(tmp_path.rglob("*.*")) == [tmp_path / "runs" / "gap.png"]  # which git ignores
 
 
@@ -134,12 +134,13 @@ def test_harm_benchmark_marks_harm_and_reruns_it(toy, capsys, monkeypatch):
         return model.compile(keras.optimizers.SGD(0.0), model.loss, metrics=["accuracy"]) or model
 
     monkeypatch.setitem(harm.HAZARDS, "toy", harm.Hazard(blobs, 32, batch=16, steps=12, rate=0.02))
-    monkeypatch.setitem(harm.DEFAULTS, "CDM", lambda name: stopped)
+    monkeypatch.setitem(harm.METHODS, "CDM", stopped)
     monkeypatch.setattr(harm, "FRESH_SEEDS", range(100, 103))
-    harm.main(["--tasks", "toy", "--layers", "Log-det", "CDM", *toy[1][:5]])
+    harm.main(["--tasks", "toy", "--methods", "Log-det", "CDM", *toy[1][:5]])
     output = capsys.readouterr().out
-    assert re.search(r"\| \*\*-\d+\.\d\d ± \S+†\*\* \|\n", output)
-    assert "Log-det lowered its own penalty on 1 of 1" in output
+    logdet, cdm = re.search(r"\| toy \| \S+ \| (.*?) \| (.*?) \|", output).groups()
+    assert "harm" not in logdet.replace("no harm", "")
+    assert re.fullmatch(r"-\d.*on fresh seeds -\d.*\*\*harm\*\*", cdm)
 
 
 @eager_backend

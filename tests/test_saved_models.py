@@ -18,7 +18,7 @@ import pytest
 import keras_cdm
 from tests import reference
 from tests.helpers import LAYERS, REFERENCES, call, every_penalty, run_python
-from tests.models import LABELS, Subclassed, X, cdm, classifier, compiled, fit
+from tests.models import LABELS, Subclassed, X, cdm, classifier, compiled, convolutional, fit
 
 SAVED = Path(__file__).parent / "saved"
 ARGUMENTS = {
@@ -51,24 +51,51 @@ def read(path):
     return keras.saving.load_model(path), x, labels, expected
 
 
-@released("sequential", "functional", "named")
+@released("sequential", "functional", "named", "normalized")
 def test_released_files_of_the_default_load_and_resume(path):
     model, x, labels, expected = read(path)
     [(site, layer)] = model.regularizers.items()
-    assert site == "features" and layer.seen.numpy().tolist() == [8, 8, 8]
-    assert layer.steps.numpy() == (2 if path.stem == "named" else 0)  # the others have no count
-    body, head = model.original.get_layer("features"), model.original.layers[-1]
-    rows = np.tanh(x.reshape(12, -1) @ body.kernel.numpy() + body.bias.numpy())
-    state = [variable.numpy() for variable in (layer.prototypes, layer.seen, layer.steps)]
-    kernel = None if path.stem == "named" else head.kernel.numpy()
-    penalty, _ = reference.prototype(rows, labels, state, kernel)
+    assert site == "features" and type(layer) is keras_cdm.PrototypeRegularization
+    rows = keras.Model(model.inputs[0], model.get_layer("features").output).predict(x, verbose=0)
+    assert_resumes(model, layer, rows, x, labels, expected)
+
+
+def assert_resumes(model, layer, rows, x, labels, expected):
+    prototypes = layer.prototypes.numpy()
+    penalty = layer.strength / 4 * reference.prototype(rows, labels, prototypes)[0]
     actual, key = outcome(model, x, labels), f"{layer.name}_penalty"
-    assert actual.keys() == expected.keys() and state[0].any()
+    assert actual.keys() == expected.keys() and prototypes.any()
     np.testing.assert_allclose(actual["predictions"], expected["predictions"], rtol=1e-4, atol=1e-6)
-    # The formula may have changed since, but the factor and the task's loss have not.
+    # The formula has changed since, but the factor and the task's loss have not.
     task_loss = expected["loss"][0] - layer.factor * expected[key][0]
     np.testing.assert_allclose(actual[key][0], penalty, rtol=1e-4)
     np.testing.assert_allclose(actual["loss"][0], task_loss + layer.factor * penalty, rtol=1e-4)
+
+
+def test_a_released_file_in_the_legacy_format_loads_and_saves_again(tmp_path):
+    model, x, labels, expected = read(SAVED / "2" / "legacy.h5")
+    model.save(tmp_path / "again.h5")
+    model = compiled(keras.saving.load_model(tmp_path / "again.h5", compile=False))
+    layer = model.get_layer("prototypes")
+    rows = keras.Model(model.inputs[0], layer.input[0]).predict(x, verbose=0)
+    assert_resumes(model, layer, rows, x, labels, expected)
+
+
+@pytest.mark.parametrize("kind", ["dense", "convolutional"])
+def test_released_weight_files_load_into_the_default(kind):
+    body = [keras.layers.Flatten(), keras.layers.Dense(9, "tanh")]
+    if kind == "convolutional":
+        body = [*(keras.layers.Conv1D(32, 1) for _ in range(2)), keras.layers.GlobalAvgPool1D()]
+    model = keras.Sequential([keras.Input((4, 3)), *body, keras.layers.Dense(3, "softmax")])
+    trainer = compiled(keras_cdm.attach(model))
+    trainer.optimizer.build(trainer.trainable_variables)
+    trainer.load_weights(SAVED / "2" / f"{kind}_weights.weights.h5")
+    assert trainer.optimizer.iterations.numpy() == 2
+    if kind == "convolutional":  # the file's prototypes are those before the head
+        assert [x.prototypes.numpy().any() for x in trainer.regularizers.values()] == [False, True]
+    expected = json.loads((SAVED / "2" / f"{kind}_weights.json").read_text())
+    actual = outcome(trainer, np.array(expected["x"], "float32"), np.array(expected["labels"]))
+    np.testing.assert_allclose(actual["predictions"], expected["predictions"], rtol=1e-4, atol=1e-6)
 
 
 @released("attached", "hand_built")
@@ -161,6 +188,7 @@ def kinds():
         "functional": keras_cdm.attach(classifier()),
         "nested": keras_cdm.attach(keras.Sequential([keras.Input((6,)), sequential()])),
         "subclassed": keras_cdm.attach(Subclassed()),
+        "blocks": keras_cdm.attach(convolutional()),
         "by hand": classifier(cdm()),
     }
     keras.config.set_dtype_policy("mixed_float16")

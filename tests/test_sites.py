@@ -22,15 +22,6 @@ def assert_penalises(trainer, x, rows):
     assert_close(seen_by(trainer, x), reference.cdm(to_numpy(rows), LABELS))
 
 
-def test_the_default_is_the_recommended_regularizer_before_the_head():
-    trainer = keras_cdm.attach(classifier())
-    [(site, layer)] = trainer.regularizers.items()
-    assert site == "hidden" and type(layer) is keras_cdm.PrototypeRegularization
-    lines = []
-    trainer.summary(print_fn=lambda text, **_: lines.append(text))
-    assert "classes" in lines[0] and f"'{layer.name}' on hidden" in lines[-1]
-
-
 @pytest.mark.parametrize(
     "between, clean",
     [
@@ -183,7 +174,9 @@ def test_keras_applications(family):
     model = getattr(keras.applications, family)(
         input_shape=(32, 32, 3), weights=None, classes=3, **options
     )
-    [site] = keras_cdm.attach(model).regularizers
+    *middle, site = keras_cdm.attach(model).regularizers
+    depths = [model.layers.index(model.get_layer(name)) / len(model.layers) for name in middle]
+    assert 0.35 < depths[0] < depths[1] < 0.9
     index = model.layers.index(model.get_layer(site))
     assert isinstance(model.layers[index + 1], layers.Dropout)
     assert sum(bool(layer.weights) for layer in model.layers[index + 1 :]) == 1

@@ -1,0 +1,91 @@
+"""Cuts a model into convolutional or sequence blocks, to find its middle."""
+
+import math
+from typing import NamedTuple
+
+from keras import layers
+
+from keras_cdm.flow import Call
+from keras_cdm.sites import NOISE
+
+
+class Block(NamedTuple):
+    end: Call  # every path from the input to the head passes through its output
+    readers: list[Call]  # the calls that take that output
+    trainable: bool
+    last: bool  # whether nothing but pooling and the like follows before the head
+
+
+def has_blocks(head: Call) -> bool:
+    """Whether the model is more than dense layers, embeddings and normalization."""
+    calls = _features(head)
+    return any(_on_maps(call) and not isinstance(call.layer, layers.Dense) for call in calls)
+
+
+def find(head: Call) -> list[Block]:
+    """The blocks before the head, in order. Each takes in the norm and activation after it."""
+    parents = _features(head)
+    position = {call: index for index, call in enumerate(parents)}
+    # A call is skipped by a path that joins after it, be it a shortcut or another input's.
+    skipped = {
+        index
+        for call, sources in parents.items()
+        for index in range(min(map(position.__getitem__, sources), default=-1) + 1, position[call])
+    }
+    blocks: list[Block] = []
+    since_last_end: list[Call] = []
+    for index, call in enumerate(parents):
+        since_last_end.append(call)
+        if index in skipped:
+            continue
+        readers = [other for other, sources in parents.items() if call in sources]
+        last = not any(other.mixes for other in list(parents)[index + 1 :])
+        if weighted := list(filter(_on_maps, since_last_end)):
+            trainable = any(w.trainable for each in weighted for w in each.layer.weights)
+            blocks.append(Block(call, readers, trainable, last))
+        elif blocks and _finishes(blocks[-1], since_last_end):
+            blocks[-1] = blocks[-1]._replace(end=call, readers=readers)
+        since_last_end = []
+    return blocks
+
+
+def from_depth(blocks: list[Block], depth: float) -> list[Block]:
+    """The block at a share of the depth, and those after it.
+
+    Depth counts the trainable blocks, or all if none is, as users attach and then unfreeze.
+    """
+    counted = [block for block in blocks if block.trainable] or blocks
+    return counted[math.ceil(depth * len(counted)) - 1 :]
+
+
+def _finishes(block: Block, calls: list[Call]) -> bool:
+    return (
+        block.end in calls[0].sources
+        and calls[-1].shape == block.end.shape
+        and not any(call.mixes or isinstance(call.layer, NOISE) for call in calls)
+    )
+
+
+def _on_maps(call: Call) -> bool:
+    return call.mixes and any(len(source.shape) > 2 for source in call.sources[:1])
+
+
+def _features(head: Call) -> dict[Call, list[Call]]:
+    """The calls that lead from a layer with weights to the head, in order, with their sources.
+
+    That leaves out masks, which are boolean or come straight from an input. A stack of blocks is
+    replaced by its members.
+    """
+    calls, pending = set[Call](), list(head.sources)
+    while pending:
+        if (call := pending.pop()) not in calls and not call.boolean:
+            calls.add(call)
+            pending += call.sources
+    features: dict[Call, list[Call]] = {}
+    for call in sorted(calls, key=lambda call: call.order):
+        for member in call.members:
+            features[member] = [source for source in member.sources if source in features]
+        sources = call.members[-1:] or [source for source in call.sources if source in features]
+        if sources or call.mixes:
+            features[call] = sources
+    return features

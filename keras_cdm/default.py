@@ -1,0 +1,47 @@
+"""Chooses the recommended layers and their sites, from the model's structure alone."""
+
+import keras
+
+from keras_cdm import blocks, graphs, sites
+from keras_cdm.flow import Call, Flow
+from keras_cdm.layers import Regularization
+from keras_cdm.logit_layer import LogitVarianceRegularization
+from keras_cdm.prototype_layer import PrototypeRegularization
+
+DEPTHS = {"middle": 1 / 2, "late": 3 / 4}
+FEWEST_UNITS = 32  # prototypes cost accuracy on a narrower site
+MOST_CLASSES = 1024  # for the logit variance, whose state grows with their square
+
+
+def choose(
+    model: keras.Model, flow: Flow, head: sites.Site, classes: int, factor: float
+) -> dict[str | None, Regularization]:
+    """The layer for each named site, and under None the one for the head."""
+    chosen: dict[str | None, Regularization] = {}
+    if len(head.head_calls) == 1 and blocks.has_blocks(call := head.head_calls[0]):
+        if (head.units or 0) >= FEWEST_UNITS:
+            chosen[None] = PrototypeRegularization(factor, name="prototype_regularization")
+        # The last block's output is what enters the head, but for the pooling.
+        found = blocks.find(call)
+        for label, depth in DEPTHS.items():
+            deeper = [b for b in blocks.from_depth(found, depth) if not (b.last and None in chosen)]
+            name = next(filter(None, (_site_name(model, flow, block) for block in deeper)), None)
+            if name and name not in chosen:
+                chosen[name] = PrototypeRegularization(factor, name=f"{label}_prototypes")
+    if chosen:
+        return chosen
+    if classes > MOST_CLASSES:
+        return {None: PrototypeRegularization(factor, name="prototype_regularization")}
+    return {None: LogitVarianceRegularization(factor, name="logit_variance_regularization")}
+
+
+def _site_name(model: keras.Model, flow: Flow, block: blocks.Block) -> str | None:
+    """The block's output as a site, if a layer shows it and it suits the prototypes."""
+    ways: list[tuple[Call, str]] = [(block.end, "")] * block.end.gives_one
+    ways += [(reader, sites.INPUT) for reader in block.readers if reader.takes_one]
+    for call, suffix in ways:
+        if flow.counts[id(call.layer)] == 1 and (name := graphs.name_of(model, call.layer)):
+            site = sites.named(model, name + suffix, flow)
+            if (site.units or 0) >= FEWEST_UNITS and site.knows_padding(flow.inputs):
+                return site.name
+    return None
