@@ -4,6 +4,7 @@ from keras_cdm import plots
 from keras_cdm.attachment import attach, detach, with_labels
 from keras_cdm.callbacks import CovarianceMonitor, FactorScheduler
 from keras_cdm.comparison import Comparison, compare
+from keras_cdm.head import fit_head
 from keras_cdm.layers import (
     CDMRegularization,
     DeCovRegularization,
@@ -32,6 +33,7 @@ __all__ = [
     "decov_penalty",
     "detach",
     "edm_penalty",
+    "fit_head",
     "logdet_cdm_penalty",
     "plots",
     "with_labels",

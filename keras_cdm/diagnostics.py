@@ -36,12 +36,12 @@ class Probe(keras.Model):
             name = site.makers[0].parents[0].layer.name
         self.model = detach(model) if graphs.has_graph(model) else model
         self.wiring = Wiring(self.model, {name: stand_in}, None)
-        self.pool = _Pool(stand_in.data_format)
+        self.pool = Pool()
         self.built = True
 
     def call(self, inputs: Any) -> tuple[Tensor, Tensor]:
-        _, [(_, activations, options), *_] = self.wiring.run(inputs, training=False)
-        return self.pool(activations, **options)
+        _, [(layer, activations, options), *_] = self.wiring.run(inputs, training=False)
+        return self.pool(activations, data_format=layer.data_format, **options)
 
 
 def covariance_statistics(rows: Tensor, labels: Tensor, weights: Tensor) -> dict[str, float]:
@@ -81,15 +81,15 @@ def _centred(batch: Batch) -> tuple[Tensor, Classes, float]:
     return offsets.centred(classes, weights), classes, float(offsets.unit)
 
 
-class _Pool(keras.Layer):
+class Pool(keras.Layer):
     """A layer, so that Keras hands it the activations' mask."""
 
-    def __init__(self, data_format: str) -> None:
+    def __init__(self) -> None:
         super().__init__(autocast=False)
-        self.data_format = data_format
+        self.built = True
 
-    def call(self, inputs: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        return prepare(inputs, None, None, mask, self.data_format)[:2]
+    def call(self, inputs: Tensor, data_format: str, mask: Any = None) -> tuple[Tensor, Tensor]:
+        return prepare(inputs, None, None, mask, data_format)[:2]
 
     def compute_mask(self, inputs: Tensor, previous_mask: Any) -> None:
         return None

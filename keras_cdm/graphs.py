@@ -93,6 +93,17 @@ def walk_all(model: keras.Model) -> list[tuple[str, Layer]]:
     ]
 
 
+def inner_layers(layer: Layer) -> set[Layer]:
+    """All at any depth, those that custom layers keep in their attributes included."""
+    held = (
+        layer.layers
+        if isinstance(layer, keras.Model)
+        else keras.tree.flatten([*vars(layer).values()])
+    )
+    held = [x for x in held if isinstance(x, Layer)]
+    return set(held).union(*map(inner_layers, held))
+
+
 def name_of(model: keras.Model, layer: Any) -> str | None:
     """The layer's name or, if that is ambiguous, its path."""
     layers = walk_all(model)

@@ -121,7 +121,7 @@ def named(model: keras.Model, name: str, flow: Flow | None, logits: bool = False
     inputs = tuple(call.parents[0] for call in calls if call.parents)
     if name.endswith(INPUT):
         return Site(name, layer, True, makers=inputs)
-    if name.endswith(LOGITS) or logits and _squashes(layer):
+    if name.endswith(LOGITS) or logits and squashes(layer):
         return _logits_of(_stem(name), layer, inputs)
     if calls and hasattr(layer, "output"):
         _require_one(name, getattr(layer, "outputs", None) or layer.output)
@@ -165,15 +165,15 @@ def ending(flow: Flow, target: int) -> Call | None:
     """The call that applies the model's last softmax or sigmoid, if one is seen."""
     output = flow.outputs[target]
     after_heads = output.upstream(lambda call: call.mixes) if output else ()
-    return next((call for call in after_heads if _squashes(call.layer)), None)
+    return next((call for call in after_heads if squashes(call.layer)), None)
 
 
 def activation(flow: Flow, target: int) -> str | None:
     """The name of the softmax or sigmoid in which the model is seen to end."""
-    return _squashes(call.layer) if (call := ending(flow, target)) else None
+    return squashes(call.layer) if (call := ending(flow, target)) else None
 
 
-def _squashes(layer: Any) -> str | None:
+def squashes(layer: Any) -> str | None:
     kind = type(layer).__name__  # Keras exports no class for its operations
     by_class = {"Softmax": "softmax", "LogSoftmax": "softmax", "Sigmoid": "sigmoid"}.get(kind)
     return by_class or _SQUASHING.get(getattr(layer, "activation", None))
@@ -187,7 +187,7 @@ def at_logits(flow: Flow, target: int, head: Site) -> Site:
     while not isinstance(call.layer, keras.Layer):  # only layers can be read
         call = next(x for x in call.parents if head.head_calls[0] in x.upstream())
     number = None if len(head.head_calls) > 1 else call.number
-    if not _squashes(call.layer):
+    if not squashes(call.layer):
         return Site(call.layer.name, call.layer, number=number, makers=(call,))
     return replace(_logits_of(call.layer.name, call.layer, tuple(call.parents[:1])), number=number)
 

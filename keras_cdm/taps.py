@@ -17,18 +17,20 @@ class Record(NamedTuple):
 
 
 # For each tapped layer's id, who is listening. Replicas run the same layers in their own threads.
-_listeners: dict[int, list[tuple[int, list[Record]]]] = {}
+_listeners: dict[int, list[tuple[int, list[Record], bool]]] = {}
 _lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def tapped(layers: Iterable[keras.Layer]) -> Iterator[list[Record]]:
+def tapped(layers: Iterable[keras.Layer], training: bool = False) -> Iterator[list[Record]]:
     """Yield a list that gets a record for each call of these layers in this thread.
 
     Keras has no hooks. So until the block ends, each layer belongs to a subclass of its own class.
+    With `training`, the layers run in training mode whatever they are told.
     """
     records: list[Record] = []
-    listener, unique = (threading.get_ident(), records), {id(layer): layer for layer in layers}
+    listener = threading.get_ident(), records, training
+    unique = {id(layer): layer for layer in layers}
     with _lock:
         for key, layer in unique.items():
             if key not in _listeners:
@@ -49,12 +51,14 @@ def tapped(layers: Iterable[keras.Layer]) -> Iterator[list[Record]]:
 @functools.cache
 def _recording(base: Any) -> type:
     def __call__(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
+        here = [each for each in _listeners.get(id(layer), ()) if each[0] == threading.get_ident()]
+        if any(training for *_, training in here):
+            args, kwargs = args[:1], {**kwargs, "training": True}
         outputs = base.__call__(layer, *args, **kwargs)
         if not isinstance(keras.tree.flatten([outputs, None])[0], keras.KerasTensor):
-            for thread, records in _listeners.get(id(layer), ()):
-                if thread == threading.get_ident():
-                    inputs = (*args, *kwargs.values(), None)[0]
-                    records.append(Record(layer, inputs, outputs, kwargs.get("padding_mask")))
+            inputs = (*args, *kwargs.values(), None)[0]
+            for _, records, _ in here:
+                records.append(Record(layer, inputs, outputs, kwargs.get("padding_mask")))
         return outputs
 
     return type(base.__name__, (base,), {"__call__": __call__, "__module__": base.__module__})

@@ -61,6 +61,10 @@ def require_classes(loss: Any, activation: str | None) -> None:
         )
 
 
+def ignored_class(loss: Any) -> int | None:
+    return loss.get_config().get("ignore_class") if isinstance(loss, losses.Loss) else None
+
+
 def _is(loss: Any, kinds: list[tuple[type, Any]]) -> bool:
     loss = losses.get(loss)
     return any(isinstance(loss, kind) or loss is function for kind, function in kinds)

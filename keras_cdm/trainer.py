@@ -67,6 +67,10 @@ class AttachedModel(keras.Model):
         return self._wiring.names()
 
     @property
+    def target(self) -> str | int | None:
+        return self._wiring.target
+
+    @property
     def pending_factor(self) -> float | None:
         """The factor of the default's layers while they wait for the model's first call."""
         return None if self._wiring.regularizers else self._wiring.factor

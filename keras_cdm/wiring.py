@@ -166,12 +166,11 @@ class Wiring:
 
     def labels(self, y: Any, loss: Any) -> Tensor | None:
         """The target's labels, in which those that its loss ignores are unlabelled."""
-        labels, loss = self.select(y), self.select(loss)
-        config = loss.get_config() if isinstance(loss, keras.losses.Loss) else {}
-        if labels is None or config.get("ignore_class") is None:
+        labels, ignored = self.select(y), task_loss.ignored_class(self.select(loss))
+        if labels is None or ignored is None:
             return labels
         labels = ops.cast(labels, "int32")
-        return ops.where(labels == config["ignore_class"], -ops.ones_like(labels), labels)
+        return ops.where(labels == ignored, -ops.ones_like(labels), labels)
 
     def weights(self, sample_weight: Any, loss: Any) -> Tensor | None:
         """The target's sample weights, as its loss applies them."""

@@ -26,7 +26,7 @@ def classifier(regularizer=None, label_shape=(), weighted=False):
 
 
 def convolutional(outputs=3, activation="softmax"):
-    """It takes `X` too. The default has a site after the second block, the third and the pooling."""
+    """It takes `X` too. The default's sites are the second block, the third and the pooling."""
     keras.utils.set_random_seed(0)
     blocks = [layers.Conv1D(32, 1, activation="tanh", name=f"block{i}") for i in range(1, 5)]
     end = [layers.GlobalAveragePooling1D(name="pool"), layers.Dense(outputs, activation)]

@@ -8,7 +8,7 @@ from keras import layers, ops
 import keras_cdm
 from tests import reference
 from tests.helpers import BACKEND, assert_close, to_numpy
-from tests.models import LABELS, Subclassed, X, cdm, classifier, compiled, fit, weights_of
+from tests.models import LABELS, Subclassed, X, cdm, compiled, fit, weights_of
 
 MAPS = np.random.default_rng(0).normal(size=(22, 4, 5)).astype("float32")
 
