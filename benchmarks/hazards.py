@@ -297,7 +297,7 @@ HAZARDS = {
     "convnet, 320 digits": Hazard(pictures(digits), 320, **CONVNET, schedule="constant"),
     "LeNet, large digits": Hazard(pictures(large), labels="binary", **LENET),
     "LeNet, 5% positives": Hazard(
-        pictures(coats), 4000, (95, 5), labels="binary", **LENET, metric="recall"
+        pictures(eights), 4000, (95, 5), labels="binary", **LENET, metric="recall"
     ),
     "LeNet, multi-label": Hazard(
         pictures(pair_tags), 4000, labels="multi-hot", **LENET, metric="f1"

@@ -13,7 +13,7 @@ class Moments:
     """
 
     def __init__(self, units: int, classes: int) -> None:
-        self.totals, self.squared_totals = np.zeros(classes), np.zeros(classes)
+        self.totals, self.squared_weights = np.zeros(classes), 0.0
         self.sums = np.zeros((classes, units))
         self.products: np.ndarray | None = None
         self.held: list[np.ndarray] = []  # rows, times the roots of their weights
@@ -23,7 +23,7 @@ class Moments:
         """`memberships` holds each row's weight in each class."""
         units, present = rows.shape[1], np.flatnonzero(memberships.any(axis=0))
         self.totals += memberships.sum(axis=0)
-        self.squared_totals += np.square(memberships).sum(axis=0)
+        self.squared_weights += np.square(memberships.sum(axis=1)).sum()
         self.sums[present] += memberships[:, present].T @ rows
         self.held.append(rows * np.sqrt(memberships.sum(axis=1, keepdims=True)))
         self.count += len(rows)
@@ -52,12 +52,12 @@ class Moments:
 def discriminant(moments: Moments, spread: float, use_bias: bool) -> tuple[np.ndarray, np.ndarray]:
     """The (units, classes) kernel and the bias, for logits that deviate by at most `spread`.
 
-    With class means m taken from the overall mean μ, and S = (C_class + tr(C_class) / D · I) / 2:
+    With class means m taken from their centre c, and S = C_class shrunk towards a multiple of I:
 
-        w = S⁻¹ m        b = −w · (μ + m / 2) + ln(the class's share) + the noise in w · m / 2
+        w = S⁻¹ m        b = −w · (c + m / 2) + ln(the class's share)
     """
     products, sums, basis = moments.on_smaller_side()
-    seen, total = moments.totals > 0, moments.totals.sum()
+    seen, total, units = moments.totals > 0, moments.totals.sum(), moments.sums.shape[1]
     shares, mean = moments.totals[seen] / total, sums.sum(axis=0) / total
     means = sums[seen] / moments.totals[seen, None] - mean
     c_mix = products / total - np.outer(mean, mean)
@@ -65,13 +65,14 @@ def discriminant(moments: Moments, spread: float, use_bias: bool) -> tuple[np.nd
     if np.trace(c_mix) <= 1e-12 * (mean @ mean):
         raise ValueError("Every sample gives the head the same features. Check the inputs.")
 
-    # With one sample a class, C_class is 0, and this leaves the nearest class mean.
-    ridge = max(np.trace(c_class), 1e-6 * np.trace(c_mix)) / moments.sums.shape[1]
-    inverse = np.linalg.inv((c_class + ridge * np.eye(len(mean))) / 2)
-    kernel = inverse @ means.T
-    # The mean of few samples seems further out than it is, which would count against its class.
-    noise = np.vdot(inverse, c_class) * moments.squared_totals[seen] / moments.totals[seen] ** 2
-    at_mean = (noise - np.sum(means.T * kernel, axis=0)) / 2
+    # The errors of a covariance's eigenvalues grow as √(D / N). With one sample a class, C_class
+    # is 0, and the ridge alone leaves the nearest class mean.
+    shrinkage = np.sqrt(units * moments.squared_weights) / total
+    ridge = shrinkage * max(np.trace(c_class), 1e-6 * np.trace(c_mix)) / units * np.eye(len(mean))
+    centre = means.mean(axis=0)
+    kernel = np.linalg.solve((c_class + ridge) / (1 + shrinkage), (means - centre).T)
+    kernel, means = _levelled(kernel, means - centre)
+    at_mean = -np.sum((centre + means / 2).T * kernel, axis=0)
 
     # A softmax ignores what all logits share. Overconfident ones would train badly.
     kernel, at_mean = kernel - kernel.mean(axis=1, keepdims=True), at_mean - at_mean.mean()
@@ -81,6 +82,19 @@ def discriminant(moments: Moments, spread: float, use_bias: bool) -> tuple[np.nd
     whole_kernel, bias = np.zeros((len(mean), len(seen))), np.full(len(seen), -spread)
     whole_kernel[:, seen], bias[seen] = scale * kernel, scale * (at_mean - mean @ kernel)
     if not use_bias:  # it goes into the direction along which the features stay nearest to 1
-        steady = np.linalg.solve(c_mix + ridge * np.eye(len(mean)), mean)
+        steady = np.linalg.solve(c_mix + ridge, mean)
         whole_kernel += np.outer(steady / (1 + mean @ steady), bias)
     return whole_kernel if basis is None else basis @ whole_kernel, bias
+
+
+def _levelled(kernel: np.ndarray, means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Bring the class means to about one distance from their centre.
+
+    In a network's features, a class shows in the direction more than in the distance. That fails
+    where classes lie along a line, as grades do, so it fades as the means span fewer dimensions.
+    """
+    gram = means @ kernel
+    squares = gram.diagonal() + 1e-12 * np.trace(gram) + 1e-30
+    dimensions = max(1, squares.sum() ** 2 / (np.sum(gram * gram) + 1e-60 * len(gram) ** 2))
+    stretch = np.sqrt(np.median(squares) / squares) ** (1 - 1 / dimensions) ** 2
+    return kernel * stretch, means * stretch[:, None]

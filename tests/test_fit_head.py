@@ -9,6 +9,7 @@ import pytest
 from keras import layers
 from scipy import sparse, special
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import LogisticRegression
 
 import keras_cdm
 from keras_cdm import discriminant
@@ -32,17 +33,30 @@ def linear(x=X, y=LABELS, outputs=3, **options):
     return fitted(stack(layers.Dense(outputs), shape=x.shape[1:]), x, y, **options)
 
 
-def centred(logits):
-    return logits - logits.mean(axis=1, keepdims=True)
-
-
 @pytest.mark.parametrize("size, units", [(30, 6), (12, 40), (1500, 6)])
-def test_it_is_the_shrunk_discriminant_with_logits_of_deviation_1(size, units):
-    x, y = sample(size, units)
-    x += 3 * np.eye(3, units, dtype="float32")[y]
-    expected = LinearDiscriminantAnalysis("lsqr", shrinkage=0.5).fit(x, y).decision_function(x)
-    weights = linear(x, y, batch_size=500)
-    assert_close(x @ weights[:-1] + weights[-1], centred(expected) / centred(expected).std())
+def test_two_classes_get_the_shrunk_discriminant_with_logits_of_deviation_1(size, units):
+    x, y = sample(size, units, classes=2)
+    x += 9 * np.eye(2, units, dtype="float32")[y]
+    shrinkage = 1 / (1 + np.sqrt(size / units))
+    lda = LinearDiscriminantAnalysis("lsqr", shrinkage=shrinkage).fit(x, y)
+    expected, weights = np.outer(lda.decision_function(x), [-1, 1]), linear(x, y, 2, batch_size=500)
+    assert_close(x @ weights[:-1] + weights[-1], expected / expected.std())
+
+
+@pytest.mark.parametrize("layout", ["along a line", "of uneven lengths"])
+def test_many_classes_are_told_apart_as_well_as_by_logistic_regression(layout):
+    random, y = np.random.default_rng(0), np.arange(3000) % 10
+    if layout == "along a line":
+        x = random.normal(3 * np.outer(y, np.eye(12)[0]))
+    else:  # a sample's length varies, as in a network's features
+        x = np.eye(10, 12)[y] * np.linspace(2, 6, 10)[y, None] * random.exponential(size=(3000, 1))
+        x += random.normal(0, 0.5, x.shape)
+    weights = linear(x[:1000], y[:1000], 10, batch_size=500)
+    accuracy = np.mean((x[1000:] @ weights[:-1] + weights[-1]).argmax(axis=1) == y[1000:])
+    assert (
+        accuracy
+        > LogisticRegression(max_iter=999).fit(x[:1000], y[:1000]).score(x[1000:], y[1000:]) - 0.02
+    )
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
@@ -78,9 +92,10 @@ def test_other_forms_of_arrays_labels_and_weights():
         stack(layers.Dense(3)), keras.losses.SparseCategoricalCrossentropy(ignore_class=9)
     )
     assert_close(fitted(model, x, y), expected)
-    twice = np.r_[np.arange(22), np.flatnonzero(LABELS == 0)]
-    weighted, repeated = linear(sample_weight=1.0 + (LABELS == 0)), linear(X[twice], LABELS[twice])
-    assert_close(*(w[:-1] / np.linalg.norm(w[:-1]) for w in (weighted, repeated)))
+    x, y = sample(3000, 6)  # so many that the shrinkage, which counts samples, hardly differs
+    twice = np.r_[np.arange(3000), np.flatnonzero(y == 0)]
+    weighted = linear(x, y, sample_weight=1.0 + (y == 0), batch_size=999)
+    assert_close(weighted, linear(x[twice], y[twice], batch_size=999), 0.02)
 
 
 @pytest.mark.parametrize("kind", ["trainer", "subclassed", "dropout", "convolution", "two outputs"])
