@@ -3,6 +3,7 @@
 import argparse
 import csv
 import json
+import unicodedata
 from pathlib import Path
 
 import keras
@@ -10,6 +11,80 @@ import keras_hub
 import pandas
 
 import keras_cdm
+
+
+def clean(cells: list[str]) -> list[str]:
+    # Files that were joined end to end keep their byte-order marks.
+    return [unicodedata.normalize("NFC", cell.lstrip("\ufeff").strip()) for cell in cells]
+
+
+def find_header(lines: list[str]) -> tuple[int, str, list[str]]:
+    """The header's index, separator and names. A title or Excel's `sep=;` may stand above it."""
+    for index, line in enumerate(lines):
+        for separator in ",;\t|":
+            cells = next(csv.reader([line.lower()], delimiter=separator, skipinitialspace=True))
+            if {"text", "label"} <= set(header := clean(cells)):
+                if header.count("text") + header.count("label") > 2:
+                    raise ValueError(f"more than one column is named text or label: {line!r}")
+                return index, separator, header
+    raise ValueError(
+        "expected UTF-8 with a header that names the columns text and label, between commas, "
+        f"semicolons, tabs or bars. The file starts with {''.join(lines[:3])[:80]!r}"
+    )
+
+
+def read_table(path: Path) -> list[tuple[str, str]]:
+    """Each row's text and label, or a ValueError that says which row to mend."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            lines = file.readlines()
+    except UnicodeDecodeError as error:
+        raise ValueError("the file is not in UTF-8. Save it as 'CSV UTF-8'") from error
+    csv.field_size_limit(2**31 - 1)
+    top, separator, header = find_header(lines)
+    text, label, width = header.index("text"), header.index("label"), len(header)
+
+    def refusal(index: int, cause: str) -> ValueError:
+        return ValueError(f"the row on line {index + 1} {cause}: {lines[index][:80].rstrip()!r}")
+
+    for index, line in enumerate(lines[:top]):
+        cells = clean(line.split(separator))
+        if len(cells) >= width and cells[text] and cells[label]:
+            raise refusal(index, "looks like data, but stands above the header")
+
+    quoting = 'Put the text in quotes, and write each quote in it as ""'
+    reader = csv.reader(lines[top:], delimiter=separator, skipinitialspace=True, strict=True)
+    rows, start = {}, top
+    try:
+        for cells in map(clean, reader):
+            end = top + reader.line_num
+            if any(cells) and [cell.lower() for cell in cells[:width]] != header:
+                rows[start, end] = cells
+            start = end
+    except csv.Error as error:
+        raise refusal(start, f"has a stray quote. {quoting}") from error
+
+    # Some programs end every row with a separator. On some rows only, it may be a text's own.
+    trailing = all(cells[width:] == [""] for cells in rows.values())
+    for (start, _), cells in rows.items():
+        if len(cells) != width + trailing:
+            raise refusal(start, f"should have {width} cells, not {len(cells)}. {quoting}")
+        if not (cells[text] and cells[label]):
+            raise refusal(start, "lacks a text or a label")
+    names = {cells[label] for cells in rows.values()}
+    # Two stray quotes make one valid cell of the rows between them. Prose has commas, but no tabs.
+    for start, end in rows:
+        parts = (clean(line.split(separator)) for line in lines[start:end])
+        whole = [cells for cells in parts if len(cells) == width + trailing]
+        if sum(separator == "\t" or cells[label] in names for cells in whole) > 1:
+            raise refusal(start, f"has a quote that swallows the rows up to line {end}. {quoting}")
+    folded = (unicodedata.normalize("NFKC", name).casefold().rstrip(".") for name in names)
+    plain = {tuple(name.split()) for name in folded}
+    if len(names) < 2 or len(plain) < len(names):
+        expected = "two or more labels that differ by more than case, spacing or a full stop"
+        raise ValueError(f"expected {expected}: {sorted(names)}")
+    return [(cells[text], cells[label]) for cells in rows.values()]
+
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="a CSV file in UTF-8, with columns text and label")
@@ -27,19 +102,11 @@ if options.output.suffix != ".keras" or options.output.exists():
 options.output.parent.mkdir(parents=True, exist_ok=True)
 
 try:
-    verbatim = {"dtype": str, "na_filter": False, "index_col": False, "encoding": "utf-8-sig"}
-    table = pandas.read_csv(options.data, sep=None, engine="python", **verbatim)
-    table = table.rename(columns=lambda name: name.strip().lower())[["text", "label"]]
-except (OSError, KeyError, ValueError, csv.Error) as error:
-    parser.error(f"expected a CSV file in UTF-8 with the columns text and label: {error}")
-table = table.fillna("").map(str.strip)
-table = table[(table != "").any(axis=1)]  # spreadsheets leave empty rows
-if len(gaps := table.index[(table == "").any(axis=1)]):
-    parser.error(f"these rows below the header lack a text or a label: {(gaps + 1).tolist()}")
+    table = pandas.DataFrame(read_table(options.data), columns=["text", "label"])
+except (OSError, ValueError) as error:
+    parser.error(f"{options.data}: {error}")
 table = table.sample(frac=1, random_state=0)
 labels, names = pandas.factorize(table["label"], sort=True)
-if len(names) < 2 or not names.str.casefold().is_unique:
-    parser.error(f"expected two or more labels that differ by more than case: {names.tolist()}")
 texts, held = table["text"].tolist(), 1 + len(table) // 10
 
 model = keras_hub.models.TextClassifier.from_preset(options.preset, num_classes=len(names))
