@@ -25,7 +25,7 @@ from benchmarks.tasks import DEVELOPMENT, TASKS, splits
 
 
 def ours(model: keras.Model, factor: float) -> keras.Model:
-    return keras_cdm.attach(model, keras_cdm.PrototypeRegularization(factor))
+    return keras_cdm.attach(model, factor=factor)
 
 
 def logdet(model: keras.Model, factor: float) -> keras.Model:

@@ -47,8 +47,8 @@ def regularizer(kind: str, factor: float | None, width: int) -> keras.Layer:
 
 
 def method(kind: str, strength: float | None = None) -> Callable[[keras.Model], keras.Model]:
-    """A rival, or one of our layers, at the network's site. The prototypes find their own."""
-    if kind == "prototypes":
+    """A rival, or one of our layers, at the network's site. The default finds its own."""
+    if kind == "default":
         return keras_cdm.attach
 
     def apply(model: keras.Model) -> keras.Model:

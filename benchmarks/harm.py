@@ -20,6 +20,7 @@ from keras import layers, optimizers
 import keras_cdm
 from benchmarks import backbones, networks, rivals, tables
 from benchmarks.hazards import HAZARDS, Hazard, Samples
+from keras_cdm import logit_variance, prototypes
 
 DEFAULT, SMOOTHING = "attach(model)", "Label smoothing"
 METHODS = {
@@ -163,7 +164,13 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--split", choices=["validation", "test"], default="test")
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--output", type=Path, default=Path("runs/harm"))
+    parser.add_argument("--no-multipliers", action="store_true", help="set b and e to 1")
     options = parser.parse_args(arguments)
+    if options.no_multipliers:
+        options.output /= "no-multipliers"
+        for module, name in [(prototypes, "_balance"), (logit_variance, "_evenness")]:
+            multiplier = getattr(module, name)
+            setattr(module, name, lambda *args, f=multiplier: keras.ops.sign(f(*args)))
     warnings.filterwarnings("ignore", ".*skipped")  # some tasks are there to cause that
 
     print(tables.markdown([["Task", "None", *options.methods, SMOOTHING]]))

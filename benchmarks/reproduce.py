@@ -34,7 +34,7 @@ EXPERIMENTS = {
     "table3": ({"resnet18": RESNET18, "resnet50": RESNET50}, RIVALS | PAPER | OURS),
     "table4": (
         {"inception": MINI_IMAGENET, "mobilenet": replace(MINI_IMAGENET, network="mobilenet")},
-        PAPER | OURS | {"attach(model)": ("prototypes",)},
+        PAPER | OURS | {"attach(model)": ("default",)},
     ),
     "figure2": ({"mnist": MNIST, "cifar10": RESNET18, "mini_imagenet": MINI_IMAGENET}, {}),
     "figure3": ({"mnist": MNIST, "resnet50": RESNET50}, FACTORS),

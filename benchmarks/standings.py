@@ -9,7 +9,7 @@ from matplotlib import pyplot
 from benchmarks import tables
 from benchmarks.tasks import DEVELOPMENT, HELD_OUT, TASKS
 
-OURS, BOTH, SMOOTHING, GCE = "Prototypes", "Prototypes + smoothing", "Label smoothing", "GCE"
+OURS, BOTH, SMOOTHING, GCE = "Default", "Default + smoothing", "Label smoothing", "GCE"
 TUNED = "Smoothing, best for each task"
 
 Scores = dict[str, dict[str, np.ndarray]]  # task, then method, then the accuracy in each seed
@@ -57,7 +57,7 @@ def table(scores: Scores, names: list[str], intervals: bool) -> str:
 def margins(scores: Scores, smoothing: str, rivals: list[str]) -> str:
     """Paired by seed: a seed's value is its mean over the tasks."""
     clean = {name: row for name, row in scores.items() if not TASKS[name].wrong}
-    rows = [["Prototypes", "All tasks", "Without wrong labels"]]
+    rows = [[OURS, "All tasks", "Without wrong labels"]]
     for label, method, candidates in [
         ("Over the best rival", OURS, rivals),
         ("Over the best smoothing for each task", OURS, [TUNED]),

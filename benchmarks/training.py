@@ -16,7 +16,7 @@ import numpy as np
 import keras_cdm
 from benchmarks import experiments, networks, tables, timing
 
-KINDS = ["prototypes", "cdm", "logdet", "decov", "edm"]
+KINDS = ["default", "cdm", "logdet", "decov", "edm"]
 BATCH_SIZE = 128
 
 
@@ -40,7 +40,7 @@ def regularized(model: keras.Model, variant: str) -> keras.Model:
     kind, _, interface = variant.partition("-")
     if kind == "none":
         return model
-    if variant == "prototypes":  # at the automatic site, where the head takes part
+    if variant == "default":
         return keras_cdm.attach(model)
     layer = experiments.regularizer(kind, None, model.get_layer(networks.SITE).output.shape[-1])
     return (

@@ -3,12 +3,13 @@
 import argparse
 import csv
 import json
+import random
 import unicodedata
 from pathlib import Path
 
 import keras
 import keras_hub
-import pandas
+import tensorflow as tf
 
 import keras_cdm
 
@@ -102,32 +103,36 @@ if options.output.suffix != ".keras" or options.output.exists():
 options.output.parent.mkdir(parents=True, exist_ok=True)
 
 try:
-    table = pandas.DataFrame(read_table(options.data), columns=["text", "label"])
+    rows = read_table(options.data)
 except (OSError, ValueError) as error:
     parser.error(f"{options.data}: {error}")
-table = table.sample(frac=1, random_state=0)
-labels, names = pandas.factorize(table["label"], sort=True)
-texts, held = table["text"].tolist(), 1 + len(table) // 10
+random.Random(0).shuffle(rows)
+names = sorted({label for _, label in rows})
+ids = {name: index for index, name in enumerate(names)}
+samples = tf.data.Dataset.from_tensor_slices(([x for x, _ in rows], [ids[y] for _, y in rows]))
+held = 1 + len(rows) // 10
+validation = samples.take(held).batch(options.batch_size)
+# A keras-hub task's `fit` does not shuffle.
+train = samples.skip(held).shuffle(len(rows)).batch(options.batch_size)
 
 model = keras_hub.models.TextClassifier.from_preset(options.preset, num_classes=len(names))
 model.preprocessor.sequence_length = options.length
 if options.lora:
     model.backbone.enable_lora(options.lora)
 
+# A random head would spoil the pretrained features in the first steps.
+keras_cdm.fit_head(model, train)
 trainer = keras_cdm.attach(model)
 rate = options.learning_rate or (1e-3 if options.lora else 5e-5)
 trainer.compile(keras.optimizers.Adam(rate), metrics=["accuracy"])
-trainer.fit(
-    texts[held:],
-    labels[held:],
-    validation_data=(texts[:held], labels[:held]),
-    batch_size=options.batch_size,
-    epochs=options.epochs,
-    callbacks=[
-        keras.callbacks.EarlyStopping("val_accuracy", patience=3, restore_best_weights=True)
-    ],
-)
+untrained, untrained_weights = trainer.evaluate(validation)[1], model.get_weights()
+stop = keras.callbacks.EarlyStopping("val_accuracy", patience=3, restore_best_weights=True)
+history = trainer.fit(train, validation_data=validation, epochs=options.epochs, callbacks=[stop])
+trained = max(history.history.get("val_accuracy", [0]))
+if trained < untrained:
+    model.set_weights(untrained_weights)
 
 keras_cdm.detach(trainer).save(options.output)
-names_file.write_text(json.dumps(names.tolist()))
+names_file.write_text(json.dumps(names))
+print(f"The best validation accuracy was {max(trained, untrained):.1%}.")
 print(f"Saved {options.output}: strings to logits for the classes in {names_file}.")

@@ -13,6 +13,7 @@ class Block(NamedTuple):
     end: Call  # every path from the input to the head passes through its output
     readers: list[Call]  # the calls that take that output
     trainable: bool
+    first: bool  # whether it holds one layer with weights, which takes the model's input
     last: bool  # whether nothing but pooling and the like follows before the head
 
 
@@ -32,21 +33,37 @@ def find(head: Call) -> list[Block]:
         for call, sources in parents.items()
         for index in range(min(map(position.__getitem__, sources), default=-1) + 1, position[call])
     }
+    passed, mixing = 0, sum(call.mixes for call in parents)
     blocks: list[Block] = []
     since_last_end: list[Call] = []
     for index, call in enumerate(parents):
         since_last_end.append(call)
+        passed += call.mixes
         if index in skipped:
             continue
         readers = [other for other, sources in parents.items() if call in sources]
-        last = not any(other.mixes for other in list(parents)[index + 1 :])
         if weighted := list(filter(_on_maps, since_last_end)):
             trainable = any(w.trainable for each in weighted for w in each.layer.weights)
-            blocks.append(Block(call, readers, trainable, last))
+            blocks.append(Block(call, readers, trainable, passed == 1, passed == mixing))
         elif blocks and _finishes(blocks[-1], since_last_end):
             blocks[-1] = blocks[-1]._replace(end=call, readers=readers)
         since_last_end = []
     return blocks
+
+
+def has_a_row_per_sample(block: Block, head: Call) -> bool:
+    """It has not where frames or views are folded into the batch, and unfolded later."""
+    reshapes = [call for call in head.upstream() if type(call.layer).__name__ == "Reshape"]
+    unfolded = any(
+        0 < _row_size(call.parents[0]) < _row_size(call)
+        for call in reshapes
+        if call.order > block.end.order
+    )
+    return not unfolded and len({block.end.shape[0], head.shape[0]} - {None}) < 2
+
+
+def _row_size(call: Call) -> int:
+    return math.prod(size or 0 for size in call.shape[1:])
 
 
 def from_depth(blocks: list[Block], depth: float) -> list[Block]:
@@ -61,7 +78,7 @@ def from_depth(blocks: list[Block], depth: float) -> list[Block]:
 def _finishes(block: Block, calls: list[Call]) -> bool:
     return (
         block.end in calls[0].sources
-        and calls[-1].shape == block.end.shape
+        and calls[-1].shape[1:] == block.end.shape[1:]
         and not any(call.mixes or isinstance(call.layer, NOISE) for call in calls)
     )
 
@@ -76,11 +93,8 @@ def _features(head: Call) -> dict[Call, list[Call]]:
     That leaves out masks, which are boolean or come straight from an input. A stack of blocks is
     replaced by its members.
     """
-    calls, pending = set[Call](), list(head.sources)
-    while pending:
-        if (call := pending.pop()) not in calls and not call.boolean:
-            calls.add(call)
-            pending += call.sources
+    upstream = head.upstream(lambda call: call.boolean, guessing=True)
+    calls = [call for call in upstream if call is not head and not call.boolean]
     features: dict[Call, list[Call]] = {}
     for call in sorted(calls, key=lambda call: call.order):
         for member in call.members:

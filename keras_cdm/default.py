@@ -2,7 +2,7 @@
 
 import keras
 
-from keras_cdm import blocks, graphs, sites
+from keras_cdm import blocks, graphs, padding, sites
 from keras_cdm.flow import Call, Flow
 from keras_cdm.layers import Regularization
 from keras_cdm.logit_layer import LogitVarianceRegularization
@@ -21,10 +21,17 @@ def choose(
     if len(head.head_calls) == 1 and blocks.has_blocks(call := head.head_calls[0]):
         if (head.units or 0) >= FEWEST_UNITS:
             chosen[None] = PrototypeRegularization(factor, name="prototype_regularization")
-        # The last block's output is what enters the head, but for the pooling.
         found = blocks.find(call)
+        # The first layer is too close to the input to tell classes apart. The last one's output is
+        # what enters the head, but for the pooling.
+        suitable = [
+            block
+            for block in found
+            if not (block.first or block.last and None in chosen)
+            and blocks.has_a_row_per_sample(block, call)
+        ]
         for label, depth in DEPTHS.items():
-            deeper = [b for b in blocks.from_depth(found, depth) if not (b.last and None in chosen)]
+            deeper = [block for block in blocks.from_depth(found, depth) if block in suitable]
             name = next(filter(None, (_site_name(model, flow, block) for block in deeper)), None)
             if name and name not in chosen:
                 chosen[name] = PrototypeRegularization(factor, name=f"{label}_prototypes")
@@ -42,6 +49,6 @@ def _site_name(model: keras.Model, flow: Flow, block: blocks.Block) -> str | Non
     for call, suffix in ways:
         if flow.counts[id(call.layer)] == 1 and (name := graphs.name_of(model, call.layer)):
             site = sites.named(model, name + suffix, flow)
-            if (site.units or 0) >= FEWEST_UNITS and site.knows_padding(flow.inputs):
+            if (site.units or 0) >= FEWEST_UNITS and padding.is_known(flow, block.end):
                 return site.name
     return None

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import keras
+from keras.layers import PReLU
 from keras.tree import flatten
 
 from keras_cdm import graphs
-from keras_cdm.taps import Record
+from keras_cdm.layers import Regularization
+from keras_cdm.taps import Record, mask_among
 
 
 @dataclass(eq=False)
@@ -22,6 +24,7 @@ class Call:
     boolean: bool = False  # whether that output is
     gives_one: bool = False  # whether it is the only output
     takes_one: bool = False  # whether the first argument is one tensor, from the first parent
+    mask_shape: tuple[int | None, ...] = ()  # of the mask that it was given, if any
     members: list[Call] = field(default_factory=list, repr=False)  # if the layer is a stack
     guessed: list[Call] = field(default_factory=list, repr=False)  # parents, through unseen code
     order: int = field(default_factory=itertools.count().__next__)  # later than its parents'
@@ -38,16 +41,19 @@ class Call:
     def mixes(self) -> bool:
         """Whether its own weights combine units, as those of a normalization or a stack do not."""
         matrices = any(len(weight.shape) > 1 for weight in getattr(self.layer, "weights", ()))
-        return matrices and not self.members and not isinstance(self.layer, keras.layers.PReLU)
+        return matrices and not (self.members or isinstance(self.layer, PReLU | Regularization))
 
-    def upstream(self, stop: Callable[[Call], bool] | None = None) -> Iterator[Call]:
+    def upstream(
+        self, stop: Callable[[Call], bool] | None = None, guessing: bool = False
+    ) -> Iterator[Call]:
         """This call and all that lead to it, but not beyond those for which `stop` holds."""
         seen, pending = {self}, [self]
         while pending:
             yield (call := pending.pop())
             if not (stop and stop(call)):
-                pending += [parent for parent in dict.fromkeys(call.parents) if parent not in seen]
-                seen.update(call.parents)
+                parents = call.sources if guessing else call.parents
+                pending += [parent for parent in dict.fromkeys(parents) if parent not in seen]
+                seen.update(parents)
 
 
 @dataclass
@@ -58,11 +64,13 @@ class Flow:
     counts: Counter[int] = field(default_factory=Counter)  # of calls, by the layer's id
     inputs: dict[str, Any] = field(default_factory=dict)  # the model's, by name
 
-    def add(self, layer: Any, inputs: Any, outputs: Any, parents: list[Call]) -> Call:
+    def add(self, record: Record, parents: list[Call]) -> Call:
+        layer, inputs, outputs, mask = record
         first = flatten([outputs, None])[0]
         call = Call(layer, _shape(first), parents, self.counts[id(layer)])
         call.boolean = "bool" in str(getattr(first, "dtype", ""))
         call.gives_one, call.takes_one = (hasattr(x, "shape") for x in (outputs, inputs))
+        call.mask_shape = _shape(mask)
         self.counts[id(layer)] += 1
         members = graphs.stacked_blocks(layer) if parents and len(parents[0].shape) > 2 else {}
         # A member's output is known by the shape for which the next one was built.
@@ -82,13 +90,14 @@ def of_graph(model: keras.Model) -> Flow:
         makers = dict(zip(map(id, model.inputs), feeds, strict=False))
 
         def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            outputs, inputs = layer(*args, **kwargs), args[0] if args else None
+            outputs = layer(*args, **kwargs)
+            record = Record(layer, args[0] if args else None, outputs, mask_among(kwargs))
             given = [makers.get(id(tensor)) for tensor in flatten([args, kwargs])]
             if graphs.has_graph(layer):
                 made = expand(layer, given)
-                flow.add(layer, inputs, outputs, list(filter(None, made)))
+                flow.add(record, list(filter(None, made)))
             else:
-                made = [flow.add(layer, inputs, outputs, list(filter(None, given)))]
+                made = [flow.add(record, list(filter(None, given)))]
                 made *= len(flatten(outputs))
             makers.update(zip(map(id, flatten(outputs)), made, strict=True))
             return outputs
@@ -99,7 +108,7 @@ def of_graph(model: keras.Model) -> Flow:
     return flow
 
 
-def of_run(records: list[Record], inputs: dict[str, Any], outputs: Any) -> Flow:
+def of_run(model: keras.Model, records: list[Record], inputs: dict[str, Any], outputs: Any) -> Flow:
     """What happens between the layers is unseen, so a tensor made there has no parents.
 
     Its guessed ones are the outputs that no layer has taken, and the last such tensor if that has
@@ -107,7 +116,10 @@ def of_run(records: list[Record], inputs: dict[str, Any], outputs: Any) -> Flow:
     """
     flow, makers = Flow(inputs=inputs), dict[int, Call]()
     untaken, unseen = list[Call](), Call(None, ())
+    leaves = {layer for _, layer in graphs.walk(model) if not isinstance(layer, keras.Model)}
     for record in records:
+        if record.layer not in leaves:
+            continue
         tensors = [tensor for tensor in flatten(record.inputs) if hasattr(tensor, "shape")]
         for tensor in tensors:
             if id(tensor) not in makers:
@@ -115,7 +127,7 @@ def of_run(records: list[Record], inputs: dict[str, Any], outputs: Any) -> Flow:
                 makers[id(tensor)] = unseen = Call(None, _shape(tensor), guessed=guessed)
                 untaken = []
         parents = [makers[id(tensor)] for tensor in tensors]
-        call = flow.add(record.layer, record.inputs, record.outputs, parents)
+        call = flow.add(record, parents)
         untaken = [other for other in untaken if other not in parents] + [call]
         makers.update(dict.fromkeys(map(id, flatten(record.outputs)), call))
     flow.outputs = [makers.get(id(tensor)) for tensor in flatten(outputs)]
@@ -124,6 +136,5 @@ def of_run(records: list[Record], inputs: dict[str, Any], outputs: Any) -> Flow:
 
 
 def _shape(tensor: Any) -> tuple[int | None, ...]:
-    """With None for the batch's size, and for those that tracing left open."""
-    sizes = enumerate(getattr(tensor, "shape", ()))
-    return tuple(size if axis and isinstance(size, int) else None for axis, size in sizes)
+    """With None for the sizes that tracing left open."""
+    return tuple(size if isinstance(size, int) else None for size in getattr(tensor, "shape", ()))

@@ -66,9 +66,9 @@ def stacked_blocks(layer: Any) -> dict[Layer, tuple[int | None, ...]]:
         return {}
     for members in vars(layer).values():
         if isinstance(members, list | tuple) and len(set(map(type, members))) == 1:
-            shapes = {x: built_shape(x) or () for x in members if _is_composite(x) and x.weights}
+            shapes = {x: _built_shapes(x) or () for x in members if _is_composite(x) and x.weights}
             if len(shapes) == len(members) > 1 and min(map(len, shapes.values())) > 2:
-                return shapes
+                return {} if keras.tree.is_nested(_built_shapes(members[0])[0]) else shapes
     return {}
 
 
@@ -76,13 +76,17 @@ def _is_composite(layer: Any) -> bool:
     return isinstance(layer, keras.Model) or isinstance(layer, Layer) and overrides(layer, "call")
 
 
-def built_shape(layer: Layer) -> Any:
-    """The shape of the first argument that the layer was built for, if Keras noted one."""
+def _built_shapes(layer: Layer) -> Any:
+    """Those of the first argument that the layer was built for, if Keras noted them."""
     config = layer.get_build_config() or {}
-    shape = next(iter(config.get("shapes_dict", config).values()), None)
-    if isinstance(shape, list | tuple) and not any(map(keras.tree.is_nested, shape)):
-        return tuple(shape)
-    return None
+    return next(iter(config.get("shapes_dict", config).values()), None)
+
+
+def placeholders(model: keras.Model) -> Any:
+    """Symbolic inputs for a built model."""
+    if has_graph(model):
+        return endpoints(model)[0]
+    return keras.tree.map_shape_structure(keras.KerasTensor, _built_shapes(model))
 
 
 def walk_all(model: keras.Model) -> list[tuple[str, Layer]]:

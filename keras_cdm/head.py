@@ -4,8 +4,9 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import activations
 
-from keras_cdm import blocks, checks, graphs, samples, sites, taps, task_loss
+from keras_cdm import blocks, checks, graphs, logits, samples, sites, taps, task_loss
 from keras_cdm.backend import Tensor
 from keras_cdm.diagnostics import Pool
 from keras_cdm.discriminant import Moments, discriminant
@@ -53,7 +54,7 @@ def fit_head(
     loss = vars(model).get("loss")
     if isinstance(model, AttachedModel):
         model, target = model.original, model.target if target is None else target
-    features, moments = _Features(model, target), None
+    features, moments, mixing = _Features(model, target), None, 0.0
     wiring = features.wiring
 
     print("Fitting the head")
@@ -75,9 +76,15 @@ def fit_head(
                 "inputs, and for an overflow in half precision."
             )
         moments.add(rows[counted], memberships[counted])
+        mixing += _mixing(memberships.sum(axis=0))
         progress.update(done)
     if moments is None or np.count_nonzero(moments.totals) < 2:
         raise ValueError("Expected labelled samples of two classes or more. Received fewer.")
+    if features.new_norms and mixing < _mixing(moments.totals) / 2:
+        raise ValueError(
+            "Most batches hold one class, which the model's new `BatchNormalization` would erase "
+            "from them, in training too. Shuffle the samples before you batch them."
+        )
     if count is None:
         progress.update(done, finalize=True)
 
@@ -100,14 +107,14 @@ class _Features(keras.Model):
 
     def of(self, inputs: Any) -> tuple[np.ndarray, np.ndarray]:
         """A batch's rows, and 0 for those that are wholly masked, else 1."""
-        inputs = keras.tree.map_structure(samples.to_numpy, inputs)
-        size = len(keras.tree.flatten(inputs)[0])
+        inputs = samples.map_arrays(samples.to_numpy, inputs)
+        size = next(len(x) for x in keras.tree.flatten(inputs) if x is not None)
         if not self.size:
             self._begin(inputs)
         # A last, smaller batch is filled up with its own rows, or it would be compiled anew.
         self.size = max(self.size, size)
         if size < self.size:
-            inputs = keras.tree.map_structure(lambda x: x[np.arange(self.size) % size], inputs)
+            inputs = samples.map_arrays(lambda x: x[np.arange(self.size) % size], inputs)
         try:
             rows, weights = self.predict_on_batch(inputs)
         finally:
@@ -118,7 +125,7 @@ class _Features(keras.Model):
 
     def _begin(self, inputs: Any) -> None:
         if not self.model.built:
-            self.model(keras.tree.map_structure(lambda x: x[:1], inputs))
+            self.model(samples.map_arrays(lambda x: x[:1], inputs))
         # Training will see these normalize each batch, so their blank statistics would mislead.
         self.new_norms = list(filter(_is_new_norm, graphs.inner_layers(self.model)))
 
@@ -128,6 +135,11 @@ class _Features(keras.Model):
         return self.pool(activations, data_format=layer.data_format, **options)
 
 
+def _mixing(totals: np.ndarray) -> float:
+    """The weight of the samples whose class differs from that of another, drawn at random."""
+    return totals.sum() - totals @ totals / (totals.sum() or 1)
+
+
 def _is_new_norm(layer: keras.Layer) -> bool:
     if not (isinstance(layer, keras.layers.BatchNormalization) and layer.trainable and layer.built):
         return False
@@ -135,23 +147,31 @@ def _is_new_norm(layer: keras.Layer) -> bool:
 
 
 def _checked_head(wiring: Wiring, loss: Any) -> Any:
-    head, *others = (call.layer for call in wiring.sites[None].head_calls)
+    call, *others = wiring.sites[None].head_calls
+    head = call.layer
     linear = isinstance(head, sites.LINEAR) and getattr(head, "groups", 1) == 1
-    if others or not linear or set(getattr(head, "kernel_size", [1])) != {1}:
+    if others or call.number or not linear or set(getattr(head, "kernel_size", [1])) != {1}:
         raise ValueError(
             "Expected a head that is a dense layer or a 1 × 1 convolution, called once. "
             f"Received: '{head.name}', a {type(head).__name__}."
         )
-    plain = head.activation is keras.activations.linear or sites.squashes(head)
+    plain = head.activation in (activations.linear, activations.log_softmax) or logits.squashing(
+        head
+    )
     if head.lora_enabled or head.quantization_mode or not plain:
         raise ValueError(
             f"Cannot set the head '{head.name}', which has LoRA, is quantized, or has an "
             "activation other than softmax or sigmoid."
         )
     loss, outputs = wiring.select(loss), head.kernel.shape[-1]
-    task_loss.require_classes(loss, wiring.activation)
-    binary = task_loss.describe(loss, outputs, wiring.activation).sigmoid
-    if outputs > 1 and binary and wiring.activation != "softmax":
+    if outputs != wiring.outputs:
+        raise ValueError(
+            f"Expected a head with a unit for each of the model's {wiring.outputs} outputs. "
+            f"Received: '{head.name}', the last layer with weights, which has {outputs}."
+        )
+    task_loss.require_classes(loss, wiring.ending)
+    binary = task_loss.describe(loss, outputs, wiring.ending).sigmoid
+    if outputs > 1 and binary and wiring.ending != "softmax":
         raise ValueError(_ONE_CLASS + f"Received: a head of {outputs} sigmoids.")
     return head
 
@@ -176,7 +196,7 @@ def _memberships(wiring: Wiring, y: Any, loss: Any, weights: np.ndarray, classes
         return weights[:, None] * labels.clip(0) / np.where(totals > 0, totals, 1)
 
     ids = np.where(labels == task_loss.ignored_class(loss), -1, labels)
-    soft = classes == 2 and task_loss.describe(loss, 1, wiring.activation).sigmoid
+    soft = classes == 2 and task_loss.describe(loss, 1, wiring.ending).sigmoid
     if not ((ids <= classes - 1) & ((ids % 1 == 0) | bool(soft) & (ids >= 0))).all():
         raise ValueError(
             f"Expected class ids from 0 to {classes - 1}, not regression targets. Received: "

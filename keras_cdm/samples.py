@@ -1,7 +1,7 @@
 """One pass over the data that `fit` takes, as batches of (x, y, sample_weight)."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -50,7 +50,7 @@ def _of_arrays(data: Batch, size: int) -> tuple[Iterator[Batch], int]:
 
     def batch(start: int) -> Batch:
         rows = order[start : start + size]
-        return keras.tree.map_structure(lambda x: None if x is None else _take(x, rows), data)
+        return map_arrays(lambda x: _take(x, rows), data)
 
     return map(batch, range(0, len(order), size)), math.ceil(len(order) / size)
 
@@ -62,6 +62,10 @@ def _as_array(data: Any) -> Any:
     if hasattr(type(data), "tocsr"):
         return data.tocsr()
     return to_numpy(data) if hasattr(data, "shape") else None
+
+
+def map_arrays(function: Callable[[Any], Any], data: Any) -> Any:
+    return keras.tree.map_structure(lambda x: None if x is None else function(x), data)
 
 
 def _take(array: Any, rows: np.ndarray) -> np.ndarray:

@@ -1,14 +1,13 @@
 """Where in a model a penalty acts: a named layer, or the features that enter the head."""
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import keras
-from keras import layers, ops
+from keras import layers
 
-from keras_cdm import graphs
+from keras_cdm import graphs, padding
 from keras_cdm.backend import Tensor
 from keras_cdm.flow import Call, Flow
 from keras_cdm.taps import Record
@@ -17,15 +16,6 @@ from keras_cdm.taps import Record
 INPUT, LOGITS = ":input", ":logits"
 NOISE = (layers.Dropout, layers.AlphaDropout, layers.GaussianDropout, layers.GaussianNoise)
 LINEAR = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
-_PADDING = ("padding_mask", "attention_mask")
-_SQUASHING = {
-    keras.activations.softmax: "softmax",
-    keras.activations.log_softmax: "softmax",
-    keras.activations.sigmoid: "sigmoid",
-    keras.ops.softmax: "softmax",
-    keras.ops.log_softmax: "softmax",
-    keras.ops.sigmoid: "sigmoid",
-}
 
 
 @dataclass(frozen=True)
@@ -37,21 +27,29 @@ class Site:
     then: tuple[Callable[[Tensor], Tensor], ...] = ()  # what is applied to the tensor that is read
     makers: tuple[Call, ...] = ()  # of the tensors that are read, if they are known
     head_calls: tuple[Call, ...] = ()  # if this is the site before the head
+    masked_layer: keras.Layer | None = None  # one that is given the mask of its padding
+    output: int | None = None  # if `layer` is the whole model, which of its outputs
 
-    def read(self, records: list[Record], inputs: dict[str, Tensor]) -> list[tuple[Tensor, Any]]:
-        """The site's tensor in each of the layer's calls, with the mask of its padding or None."""
-        records = [record for record in records if record.layer is self.layer]
-        records = records if self.number is None else records[self.number : self.number + 1]
-        if not records:
+    def read(self, records: list[Record]) -> list[Tensor]:
+        """The site's tensor in each of the layer's calls."""
+        found = [r.inputs if self.entering else r.outputs for r in records if r.layer is self.layer]
+        found = found if self.number is None else found[self.number : self.number + 1]
+        if not found:
             raise ValueError(f"The model did not call '{self.layer.name}'. Name a layer in use.")
-        found = []
-        for record in records:
-            tensors = record.inputs if self.entering else record.outputs
+        if self.output is not None:
+            return [keras.tree.flatten(found[-1])[self.output]]
+        for tensors in found:
             _require_one(self.name, tensors)
-            [tensor] = self._finished(keras.tree.flatten(tensors))
-            own = record.padding_mask is not None and len(tensor.shape) == 3
-            found.append((tensor, record.padding_mask if own else self.padding(tensor, inputs)))
-        return found
+        return self._finished(keras.tree.flatten(found))
+
+    def mask(self, tensor: Tensor, records: list[Record], inputs: dict[str, Any]) -> Tensor | None:
+        """A transformer takes its padding as an argument, where Keras's masks do not see it."""
+        if self.masked_layer is None:
+            return padding.from_inputs(
+                self.name, next(iter(self.makers), None), tensor.shape, inputs
+            )
+        masks = (r.mask for r in records if r.layer is self.masked_layer and r.mask is not None)
+        return next(map(padding.of_steps, masks), None)
 
     @property
     def data_format(self) -> str | None:
@@ -84,48 +82,20 @@ class Site:
         before += [self.layer] * self.name.endswith(LOGITS)
         return not any(w.trainable for layer in before for w in getattr(layer, "weights", ()))
 
-    def padding(self, activations: Tensor, inputs: dict[str, Tensor]) -> Tensor | None:
-        """A transformer takes its padding as an input, where Keras's masks do not see it."""
-        names = [name for name in inputs if str(name).endswith(_PADDING)]
-        if not names or len(activations.shape) != 3:
-            return None
-        if self.makers:
-            used = {call.layer for call in self.makers[0].upstream() if isinstance(call.layer, str)}
-            # The embeddings come before the mask is used, and have its shape.
-            names = [name for name in names if name in used] or names
-        mask = inputs[names[0]]
-        steps = {activations.shape[1], mask.shape[1]} - {None}
-        if len(names) > 1 or len(steps) > 1 or len(mask.shape) != 2:
-            raise ValueError(
-                f"Cannot tell which steps at '{self.name}' are padding from the inputs {names}, "
-                "and would average it in. Name a layer after the pooling, or call `attach(model)`."
-            )
-        return mask
 
-    def knows_padding(self, inputs: dict[str, Tensor]) -> bool:
-        try:
-            for activations in self.symbolic():
-                self.padding(activations, inputs)
-        except ValueError:
-            return False
-        return True
-
-
-def named(model: keras.Model, name: str, flow: Flow | None, logits: bool = False) -> Site:
-    """With `logits`, a layer that ends in a softmax or sigmoid is read before that."""
+def named(model: keras.Model, name: str, flow: Flow | None) -> Site:
     if not isinstance(name, str):
         raise TypeError(f"Expected a layer's name, such as `layer.name`. Received: {name!r}")
-    layer = graphs.find_layer(model, _stem(name))
-    calls = [x for call in flow.calls for x in (*call.members, call)] if flow else []
-    calls = [call for call in calls if call.layer is layer]
-    inputs = tuple(call.parents[0] for call in calls if call.parents)
-    if name.endswith(INPUT):
-        return Site(name, layer, True, makers=inputs)
-    if name.endswith(LOGITS) or logits and squashes(layer):
-        return _logits_of(_stem(name), layer, inputs)
-    if calls and hasattr(layer, "output"):
+    layer, entering = graphs.find_layer(model, _stem(name)), name.endswith(INPUT)
+    if flow is None:
+        return Site(name, layer, entering)
+    makers = [x for call in flow.calls for x in (*call.members, call) if x.layer is layer]
+    if entering:
+        makers = [call.parents[0] for call in makers if call.parents]
+    elif makers and hasattr(layer, "output"):
         _require_one(name, getattr(layer, "outputs", None) or layer.output)
-    return Site(name, layer, makers=tuple(calls))
+    masked = padding.masked_layer(flow, makers[0]) if len(makers) == 1 else None
+    return Site(name, layer, entering, makers=tuple(makers), masked_layer=masked)
 
 
 def _stem(name: str) -> str:
@@ -159,64 +129,6 @@ def find_heads(flow: Flow, target: int, past_norms: bool = True) -> list[Call]:
     if heads := [call for call in ends if call.shape[-1] == classes]:
         return heads
     raise _no_single_site([call.layer.name for call in ends])
-
-
-def ending(flow: Flow, target: int) -> Call | None:
-    """The call that applies the model's last softmax or sigmoid, if one is seen."""
-    output = flow.outputs[target]
-    after_heads = output.upstream(lambda call: call.mixes) if output else ()
-    return next((call for call in after_heads if squashes(call.layer)), None)
-
-
-def activation(flow: Flow, target: int) -> str | None:
-    """The name of the softmax or sigmoid in which the model is seen to end."""
-    return squashes(call.layer) if (call := ending(flow, target)) else None
-
-
-def squashes(layer: Any) -> str | None:
-    kind = type(layer).__name__  # Keras exports no class for its operations
-    by_class = {"Softmax": "softmax", "LogSoftmax": "softmax", "Sigmoid": "sigmoid"}.get(kind)
-    return by_class or _SQUASHING.get(getattr(layer, "activation", None))
-
-
-def at_logits(flow: Flow, target: int, head: Site) -> Site:
-    """What enters the model's last softmax or sigmoid, or else its output."""
-    call = ending(flow, target) or flow.outputs[target]
-    if len(head.head_calls) > 1 or call is None or head.head_calls[0] not in call.upstream():
-        call = head.head_calls[0]
-    while not isinstance(call.layer, keras.Layer):  # only layers can be read
-        call = next(x for x in call.parents if head.head_calls[0] in x.upstream())
-    number = None if len(head.head_calls) > 1 else call.number
-    if not squashes(call.layer):
-        return Site(call.layer.name, call.layer, number=number, makers=(call,))
-    return replace(_logits_of(call.layer.name, call.layer, tuple(call.parents[:1])), number=number)
-
-
-def _logits_of(name: str, layer: keras.Layer, inputs: tuple[Call, ...]) -> Site:
-    """Probabilities saturate, so a layer that holds its own activation is computed again."""
-    if not layer.weights:
-        return Site(name + INPUT, layer, True, makers=inputs)
-    if not isinstance(layer, LINEAR) or layer.quantization_mode:
-        raise ValueError(
-            f"Cannot read the logits inside '{name}', a {type(layer).__name__} that is not a plain "
-            "dense or convolutional layer. Give its activation a layer of its own."
-        )
-    return Site(
-        name + LOGITS, layer, True, then=(functools.partial(_linear, layer),), makers=inputs
-    )
-
-
-def _linear(layer: Any, x: Tensor) -> Tensor:
-    """The layer without its activation. Compilers share the product with the layer's own."""
-    if isinstance(x, keras.KerasTensor):
-        return keras.KerasTensor(layer.compute_output_shape(x.shape))
-    x, kernel = (ops.cast(each, layer.compute_dtype) for each in (x, layer.kernel))
-    if isinstance(layer, layers.Dense):
-        z, shape = ops.matmul(x, kernel), [-1]
-    else:
-        z, first = layer.convolution_op(x, kernel), layer.data_format == "channels_first"
-        shape = [-1] + [1] * (layer.rank * first)
-    return z + ops.reshape(ops.cast(layer.bias, z.dtype), shape) if layer.use_bias else z
 
 
 def _no_single_site(candidates: list[str]) -> ValueError:

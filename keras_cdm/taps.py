@@ -13,7 +13,13 @@ class Record(NamedTuple):
     layer: keras.Layer
     inputs: Any  # its first argument
     outputs: Any
-    padding_mask: Any  # the argument of that name, which keras-hub's blocks take
+    mask: Any  # of padding, if it was given one
+
+
+def mask_among(arguments: dict[str, Any]) -> Any:
+    """The mask for each sample among a call's keyword arguments. One for all is a causal mask."""
+    masks: Iterator[Any] = map(arguments.get, ("padding_mask", "attention_mask", "mask"))
+    return next((x for x in masks if len(getattr(x, "shape", ())) > 1 and x.shape[0] != 1), None)
 
 
 # For each tapped layer's id, who is listening. Replicas run the same layers in their own threads.
@@ -58,7 +64,7 @@ def _recording(base: Any) -> type:
         if not isinstance(keras.tree.flatten([outputs, None])[0], keras.KerasTensor):
             inputs = (*args, *kwargs.values(), None)[0]
             for _, records, _ in here:
-                records.append(Record(layer, inputs, outputs, kwargs.get("padding_mask")))
+                records.append(Record(layer, inputs, outputs, mask_among(kwargs)))
         return outputs
 
     return type(base.__name__, (base,), {"__call__": __call__, "__module__": base.__module__})

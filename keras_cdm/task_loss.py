@@ -11,6 +11,7 @@ _FOCAL = [
     (losses.CategoricalFocalCrossentropy, losses.categorical_focal_crossentropy),
 ]
 _SOFTMAX = [
+    (losses.SparseCategoricalCrossentropy, losses.sparse_categorical_crossentropy),
     (losses.CategoricalCrossentropy, losses.categorical_crossentropy),
     (losses.CategoricalFocalCrossentropy, losses.categorical_focal_crossentropy),
     (losses.KLDivergence, losses.kl_divergence),
@@ -18,9 +19,8 @@ _SOFTMAX = [
 _BINARY = [
     (losses.BinaryCrossentropy, losses.binary_crossentropy),
     (losses.BinaryFocalCrossentropy, losses.binary_focal_crossentropy),
-    (losses.Hinge, losses.hinge),
-    (losses.SquaredHinge, losses.squared_hinge),
 ]
+_HINGE = [(losses.Hinge, losses.hinge), (losses.SquaredHinge, losses.squared_hinge)]
 _REGRESSION = [
     (losses.MeanSquaredError, losses.mean_squared_error),
     (losses.MeanAbsoluteError, losses.mean_absolute_error),
@@ -36,24 +36,27 @@ _REGRESSION = [
 class TaskLoss:
     scale: float = 1.0  # roughly how hard it pulls, beside cross-entropy
     sigmoid: bool | None = None  # whether it scores each output on its own, if that is known
+    probabilities: bool = False  # whether the model's outputs are known to be
 
 
 UNKNOWN = TaskLoss()
 
 
-def describe(loss: Any, outputs: int, activation: str | None) -> TaskLoss:
-    """`activation` is the name of the one that ends the model, if any."""
-    per_output = _is(loss, _BINARY + _REGRESSION)
+def describe(loss: Any, outputs: int, ending: str | None) -> TaskLoss:
+    """`ending` is the model's, from `logits.ending`."""
+    per_output = _is(loss, _BINARY + _HINGE + _REGRESSION)
+    squashed = ending in ("softmax", "sigmoid")
     scale = (1 / outputs if per_output else 1.0) / (8 if _is(loss, _FOCAL) else 1)
-    if outputs == 1 and _is(loss, _REGRESSION):  # fractions may be quantities, not soft labels
-        return TaskLoss(scale, False)
+    sigmoid: bool | None = ending == "sigmoid" if squashed else None
     if per_output or _is(loss, _SOFTMAX):
-        return TaskLoss(scale, per_output)
-    return TaskLoss(scale, None if activation is None else activation == "sigmoid")
+        # Under a regression loss, one column of fractions may be quantities, not soft labels.
+        sigmoid = per_output and not (outputs == 1 and _is(loss, _REGRESSION))
+    expects_them = _is(loss, _SOFTMAX + _BINARY) and not _config(loss).get("from_logits")
+    return TaskLoss(scale, sigmoid, squashed or ending is None and expects_them)
 
 
-def require_classes(loss: Any, activation: str | None) -> None:
-    if activation is None and _is(loss, _REGRESSION):
+def require_classes(loss: Any, ending: str | None) -> None:
+    if ending == "neither" and _is(loss, _REGRESSION):
         raise ValueError(
             "Expected a classifier. Received: a model with a regression loss and no softmax or "
             f"sigmoid at its end, whose targets are not classes: loss={loss!r}. For classes, use "
@@ -62,9 +65,14 @@ def require_classes(loss: Any, activation: str | None) -> None:
 
 
 def ignored_class(loss: Any) -> int | None:
-    return loss.get_config().get("ignore_class") if isinstance(loss, losses.Loss) else None
+    return _config(loss).get("ignore_class")
+
+
+def _config(loss: Any) -> dict[str, Any]:
+    return loss.get_config() if isinstance(loss, losses.Loss) else {}
 
 
 def _is(loss: Any, kinds: list[tuple[type, Any]]) -> bool:
-    loss = losses.get(loss)
+    # Only `compile` knows these two names, and picks a cross-entropy for them by the shapes.
+    loss = None if loss in ("crossentropy", "ce") else losses.get(loss)
     return any(isinstance(loss, kind) or loss is function for kind, function in kinds)

@@ -55,7 +55,7 @@ class AttachedModel(keras.Model):
         super().__init__(name=model.name, dtype=dtype or model.dtype_policy, autocast=False)
         self.penalties = _Penalties(wiring.in_order, name="penalties")
         self._model, self._wiring = model, wiring
-        self.built = model.built
+        self.built = model.built and wiring.ready
 
     @property
     def original(self) -> keras.Model:
@@ -129,6 +129,8 @@ class AttachedModel(keras.Model):
     def build(self, input_shape: Any) -> None:
         if not self.original.built and graphs.overrides(type(self.original), "build"):
             self.original.build(input_shape)
+            self._wiring.trace()
+            self._adopt_layers()
 
     def train_step(self, *args: Any) -> Any:
         *state, data = args  # JAX passes its state first
@@ -316,7 +318,7 @@ class AttachedModel(keras.Model):
             "target": self._wiring.target,
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
             "factor": self._wiring.factor,
-            "past_norms": self._wiring.past_norms,
+            "older": self._wiring.older,
         }
 
     @classmethod
@@ -333,8 +335,7 @@ class AttachedModel(keras.Model):
         }
         # Format 1 has no policy, but its regularizers were made under the trainer's.
         dtype = config.get("dtype") or layers[0].dtype_policy
-        # Formats 1 and 2 took a normalization after the last dense layer for the head.
-        options = {"factor": config.get("factor"), "past_norms": config.get("past_norms", False)}
+        options = {"factor": config.get("factor"), "older": config.get("older", True)}
         return cls(model, regularizers, config["target"], dtype, **options)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:

@@ -1,6 +1,5 @@
 """Connects a model's sites, and the targets that `fit` was given, to regularizers."""
 
-import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_cdm import checks, default, flow, graphs, sites, taps, task_loss
+from keras_cdm import checks, default, flow, graphs, logits, sites, taps, task_loss
 from keras_cdm.backend import Tensor
 from keras_cdm.layers import Regularization
 from keras_cdm.sites import Site
@@ -21,6 +20,8 @@ class Wiring:
 
     Among the keys of `regularizers`, None stands for the automatic site. With no regularizers, it
     chooses the default ones, with this `factor`, as soon as it knows the model's structure.
+    An `older` one comes from a file of format 1 or 2, and keeps their rules: a normalization can be
+    the head, and no loss is refused.
     """
 
     def __init__(
@@ -29,22 +30,23 @@ class Wiring:
         regularizers: Mapping[Any, Regularization],
         target: Any,
         factor: float | None = None,
-        past_norms: bool = True,
+        older: bool = False,
     ) -> None:
         self.model, self.regularizers, self.target = model, dict(regularizers), target
-        self.factor, self.past_norms = factor, past_norms
+        self.factor, self.older = factor, older
         self.takes_training = "training" in inspect.signature(model.call).parameters
         self.needs_labels = not regularizers or any(r.needs_labels for r in regularizers.values())
         self.needs_target = self.needs_labels or None in regularizers
         self.added: list[Tensor] = []  # the latest step's penalties
-        self.activation: str | None = None  # that ends the model
+        self.ending: str | None = None  # from `logits.ending`
+        self.outputs = 0  # the width of the target's
         self.seen = False  # whether the whole structure has been, in a graph or a training call
         self.graph = graph = flow.of_graph(model) if graphs.has_graph(model) else None
         self.input_names = graphs.input_names(model) if graph else []
         self.output_names = graphs.output_names(model) if graph else []
 
         self.sites: dict[Any, Site] = {
-            key: sites.named(model, key, graph, layer.takes_logits)
+            key: self._named(key, layer, graph)
             for key, layer in regularizers.items()
             if key is not None
         }
@@ -55,10 +57,15 @@ class Wiring:
                 regularizer.build(None)
         if graph and (self.needs_target or target is not None):
             self._read_graph(graph)
-        for key, site in self.sites.items():
-            self._prepare(self.regularizers[key], site, graph, getattr(model, "outputs", None))
-        if not self.regularizers and model.built:
-            self._trace()
+        if graph and not self.seen:
+            for key, site in self.sites.items():
+                self._prepare(self.regularizers[key], site, graph)
+        self.trace()
+
+    @property
+    def ready(self) -> bool:
+        """Whether all the layers and their weights exist."""
+        return bool(self.regularizers) and all(x.built for x in self.regularizers.values())
 
     @property
     def in_order(self) -> list[Regularization]:
@@ -99,35 +106,40 @@ class Wiring:
         if not self.model.built:  # building may call a layer once more, which would be recorded
             self.model(keras.tree.map_structure(_symbolic, inputs), **kwargs)
         searching = self.needs_target and not self.seen
-        layers = [site.layer for site in self.sites.values()]
+        outputs, records, by_name = self._recorded(inputs, searching, **kwargs)
         if searching:
-            layers += [x for _, x in graphs.walk_all(self.model) if x not in self._models()]
+            self._read(flow.of_run(self.model, records, by_name, outputs), outputs)
+        self.check(loss)
+        found = []
+        for key, regularizer in self.regularizers.items():
+            site, options = self.sites[key], {}
+            if regularizer.reads_loss:
+                described = self.select(loss), self.outputs, self.ending
+                options["loss"] = task = task_loss.describe(*described)
+            for tensor in site.read(records):
+                if site.output is not None:
+                    tensor = logits.of_output(tensor, task.probabilities, bool(task.sigmoid))
+                self._size(regularizer, tensor)
+                mask = site.mask(tensor, records, by_name)
+                found.append(
+                    (regularizer, tensor, options | ({} if mask is None else {"mask": mask}))
+                )
+        return outputs, found
+
+    def _recorded(self, inputs: Any, everything: bool, /, **kwargs: Any) -> tuple[Any, Any, Any]:
+        """The model's outputs, the records of the layers' calls, and the inputs by name."""
+        layers = [x for site in self.sites.values() for x in (site.layer, site.masked_layer) if x]
+        if everything:
+            layers += [self.model, *(layer for _, layer in graphs.walk_all(self.model))]
         with taps.tapped(layers) as records:
             outputs = self.model(inputs, **kwargs)
         if not isinstance(inputs, dict):
             inputs = dict(zip(self.input_names, keras.tree.flatten(inputs), strict=False))
-        if searching:
-            leaves = {x for _, x in graphs.walk(self.model)} - self._models()
-            run = flow.of_run([r for r in records if r.layer in leaves], inputs, outputs)
-            self._read(run, outputs)
-        self.check(loss)
-        found = []
-        for key, regularizer in self.regularizers.items():
-            for activations, padding in self.sites[key].read(records, inputs):
-                options = {} if padding is None else {"mask": padding}
-                self._size(regularizer, activations, outputs)
-                if regularizer.reads_loss:
-                    described = self.select(loss), self._width(outputs), self.activation
-                    options["loss"] = task_loss.describe(*described)
-                found.append((regularizer, activations, options))
-        return outputs, found
-
-    def _models(self) -> set[keras.Model]:
-        return {layer for _, layer in graphs.walk(self.model) if isinstance(layer, keras.Model)}
+        return outputs, records, inputs
 
     def infer(self, inputs: Any, **kwargs: Any) -> Any:
         """JAX builds a model by one call outside training, so that call must make the layers."""
-        if self.regularizers and all(layer.built for layer in self.regularizers.values()):
+        if self.ready:
             return self.model(inputs, **kwargs)
         seen = self.seen
         outputs, _ = self.run(inputs, **kwargs)
@@ -136,18 +148,12 @@ class Wiring:
 
     def check(self, loss: Any) -> None:
         """Refuse regression, once the model's end is known."""
-        if self.needs_labels and self.seen:
-            task_loss.require_classes(self.select(loss), self.activation)
+        if self.needs_labels and self.seen and not self.older:
+            task_loss.require_classes(self.select(loss), self.ending)
 
-    def _size(self, regularizer: Regularization, activations: Tensor, outputs: Any) -> None:
+    def _size(self, regularizer: Regularization, activations: Tensor) -> None:
         if not regularizer.built:
-            regularizer.build(
-                [(None, *activations.shape[1:]), (None, max(2, self._width(outputs)))]
-            )
-
-    def _width(self, outputs: Any) -> int:
-        position = self._position(self.output_names or graphs.keys(outputs))
-        return (1, *keras.tree.flatten(outputs)[position].shape[1:])[-1]
+            regularizer.build([(None, *activations.shape[1:]), (None, max(2, self.outputs))])
 
     def select(self, values: Any) -> Any:
         """Pick the target output's entry from targets, weights or losses, as `fit` takes them."""
@@ -197,60 +203,75 @@ class Wiring:
     def _read_graph(self, graph: flow.Flow) -> None:
         """What a subclassed model inside does shows only when it runs."""
         position = self._position(self.output_names)
-        self._require_one_class(self.model.outputs[position])
-        heads = sites.find_heads(graph, position, self.past_norms)
+        self._read_output(self.model.outputs[position])
+        heads = sites.find_heads(graph, position, not self.older)
         needed = heads if self.regularizers else [x for head in heads for x in head.upstream()]
         if not any(isinstance(call.layer, keras.Model) for call in needed):
             self._read(graph, self.model.outputs)
 
-    def _trace(self) -> None:
-        """Run a model with no graph on placeholders, so that its layers are chosen now."""
-        shape = None if self.graph else graphs.built_shape(self.model)
-        inputs = (
-            graphs.endpoints(self.model)[0] if self.graph else shape and keras.KerasTensor(shape)
-        )
-        # Keras notes no dtype, so this can fail on a sound model. Its first call then serves.
-        with contextlib.suppress(Exception):
-            if inputs is not None:
-                _Traced(self.infer).compute_output_spec(inputs)
+    def trace(self) -> None:
+        """Run a built model on placeholders, to see what no graph shows."""
+        if self.seen or not (self.needs_target and self.model.built):
+            return
+        flows = []
+
+        def call(inputs: Any) -> Any:
+            training = self.takes_training or None
+            outputs, records, by_name = self._recorded(inputs, True, training=training)
+            flows.append(flow.of_run(self.model, records, by_name, outputs))
+            return outputs
+
+        try:
+            outputs = _Traced(call).compute_output_spec(graphs.placeholders(self.model))
+        except Exception:  # Keras notes shapes but no dtypes. The model's first call then serves
+            return
+        self._read(flows[-1], outputs)
 
     def _read(self, found: flow.Flow, outputs: Any) -> None:
-        """Find the automatic site and, if there are no regularizers yet, choose them."""
+        """Settle the sites and, if there are no regularizers yet, choose them."""
         position = self._position(self.output_names or graphs.keys(outputs))
-        self._require_one_class(keras.tree.flatten(outputs)[position])
-        self.activation = sites.activation(found, position)
-        if None in self.regularizers or not self.regularizers:
-            head = sites.before_head(sites.find_heads(found, position, self.past_norms))
-            chosen = self.regularizers or default.choose(
-                self.model, found, head, self._width(outputs), self.factor or 0.0
+        self._read_output(keras.tree.flatten(outputs)[position])
+        self.ending, chosen = logits.ending(found, position), self.regularizers
+        if None in chosen or not chosen:
+            head = sites.before_head(sites.find_heads(found, position, not self.older))
+            chosen = chosen or default.choose(
+                self.model, found, head, self.outputs, self.factor or 0.0
             )
-            for key, layer in chosen.items():
-                if key is None:
-                    site = sites.at_logits(found, position, head) if layer.takes_logits else head
-                else:
-                    site = self.sites.get(key) or sites.named(self.model, key, found)
-                self._prepare(layer, site, found, outputs)
-                self.sites[key] = site
-            self.regularizers = chosen
-        self.seen = True
+        for key, layer in chosen.items():
+            if key is not None:
+                self.sites[key] = self._named(key, layer, found)
+            elif layer.takes_logits:
+                self.sites[key] = logits.at_head(self.model, found, position, head, self.outputs)
+                if self.sites[key].output is not None:
+                    self._size(layer, keras.KerasTensor((None, self.outputs)))
+            else:
+                self.sites[key] = head
+            self._prepare(layer, self.sites[key], found)
+        self.regularizers, self.seen = chosen, True
 
-    def _require_one_class(self, output: Any) -> None:
+    def _named(self, name: str, regularizer: Regularization, found: flow.Flow | None) -> Site:
+        site = sites.named(self.model, name, found)
+        wanted = regularizer.takes_logits or name.endswith(sites.LOGITS)
+        return logits.before_activation(site) if wanted else site
+
+    def _read_output(self, output: Any) -> None:
+        self.outputs = (1, *output.shape[1:])[-1]
         if len(output.shape) > 2 and self.needs_labels:
             raise ValueError(
                 f"Expected one class per sample. Received: an output of shape {output.shape}, "
                 "whose targets are per step or pixel. DeCovRegularization needs no classes."
             )
 
-    def _prepare(self, regularizer: Regularization, site: Site, found: Any, outputs: Any) -> None:
+    def _prepare(self, regularizer: Regularization, site: Site, found: flow.Flow) -> None:
         if not (regularizer.data_format_given or regularizer.built and regularizer.needs_sizes):
             regularizer.data_format = site.data_format or regularizer.data_format
         for activations in site.symbolic():  # find what is wrong with the site now
             regularizer.compute_output_spec(
                 [activations, None] if regularizer.needs_labels else activations
             )
-            self._size(regularizer, activations, outputs)
+            self._size(regularizer, activations)
             if not site.then:
-                site.padding(activations, found.inputs)
+                site.mask(activations, [], found.inputs)
 
 
 class _Traced(keras.Layer):

@@ -90,6 +90,7 @@ def test_a_block_ends_after_its_shortcut_norm_and_activation_but_before_dropout(
     [
         ((8, 8, 32, 32), 3, "P:b2 P:pool"),
         ((32, 32, 32, 8), 3, "P:b1 P:b2"),
+        ((32, 32), 3, "P:pool"),
         ((8, 8), 3, "L:head"),
         ((), 1025, "P:pool"),
     ],
@@ -100,24 +101,38 @@ def test_narrow_sites_are_passed_over(widths, classes, expected):
     assert sites(stack(*blocks, *end, shape=(2, 3))) == expected
 
 
-@pytest.mark.parametrize("given", ["as a mask", "as an input"])
+@pytest.mark.parametrize("given", ["by Keras", "as an input", "by the model"])
 def test_padding_is_no_path_and_is_left_out(given):
-    inputs = {"tokens": keras.Input((None,), dtype="int32", name="tokens")}
-    x, mask = layers.Embedding(9, 32, mask_zero=given == "as a mask")(inputs["tokens"]), {}
+    tokens = keras.Input((None,), dtype="int32")
+    inputs, mask = [tokens], tokens != 0 if given == "by the model" else None
     if given == "as an input":
-        inputs["padding_mask"] = keras.Input((None,), dtype="int32", name="padding_mask")
-        mask = {"mask": ops.cast(inputs["padding_mask"], "bool")}
-    for number in range(2):
-        attended = {"attention_mask": mask["mask"][:, None]} if mask else {}
-        x = layers.MultiHeadAttention(1, 8, name=f"r{number}")(x, x, **attended)
-    model = keras.Model(inputs, layers.Dense(3)(layers.GlobalAvgPool1D(name="pool")(x, **mask)))
-    assert sites(model) == "P:r0 P:pool"
+        inputs.append(mask := keras.Input((None,), dtype="bool"))
+    x = layers.Embedding(9, 32, mask_zero=mask is None)(tokens)
+    for number in range(3):
+        attended = {} if mask is None else {"attention_mask": mask[:, None]}
+        x = layers.MultiHeadAttention(1, 8, name=f"a{number}")(x, x, **attended)
+    pooled = layers.GlobalAvgPool1D(name="pool")(x, **({} if mask is None else {"mask": mask}))
+    model = keras.Model(inputs if len(inputs) > 1 else tokens, layers.Dense(3)(pooled))
+    assert sites(model) == "P:a1 P:pool"
     values = []
     for extra in (0, 2):
-        tokens = np.pad(np.abs(X[:, :2]).astype("int32") % 8 + 1, [(0, 0), (0, extra)])
-        x = {"tokens": tokens, "padding_mask": np.sign(tokens)}
-        values.append(second_loss(keras_cdm.attach(model), {key: x[key] for key in inputs}))
+        x = np.pad(np.abs(X[:, :2]).astype("int32") % 8 + 1, [(0, 0), (0, extra)])
+        values.append(second_loss(keras_cdm.attach(model), [x, x > 0] if len(inputs) > 1 else x))
     assert_close(*values)
+
+
+@pytest.mark.parametrize("kind", ["views in the batch", "padding of another length"])
+def test_blocks_whose_rows_cannot_be_read_are_passed_over(kind):
+    if kind == "views in the batch":
+        inputs = keras.Input((2, 1, 3))
+        x = ops.reshape(inputs, (-1, 1, 3))
+    else:
+        inputs = [keras.Input((None, 3)), keras.Input((None,), name="padding_mask")]
+        x = layers.MaxPooling1D()(inputs[0] * inputs[1][..., None])
+    for _ in range(4):
+        x = layers.Conv1D(32, 1)(x)
+    x = ops.reshape(x, (-1, 2, 32)) if kind == "views in the batch" else x
+    assert sites(keras.Model(inputs, layers.Dense(3)(layers.GlobalMaxPool1D(name="p")(x)))) == "P:p"
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -201,6 +216,53 @@ def test_a_dense_network_gets_the_variance_of_its_logits_however_large(ending):
     assert list(keras_cdm.attach(model, keras_cdm.CDMRegularization()).regularizers) == ["hidden"]
 
 
+class OwnHead(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.dense = layers.Dense(3, "softmax")
+
+    def call(self, x):
+        return self.dense(x)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        lambda: [OwnHead()],
+        lambda: [layers.Dense(3), layers.Lambda(lambda z: ops.softmax(z))],
+        lambda: [layers.Dense(3, lambda z: ops.softmax(z))],
+        lambda: [layers.EinsumDense("ab,bc->ac", 3, "softmax")],
+        lambda: [layers.Dense(5), layers.Lambda(lambda z: z[:, :3]), layers.Softmax()],
+    ],
+    ids=["custom", "Lambda", "activation", "einsum", "narrowed"],
+)
+def test_no_ending_has_its_probabilities_taken_for_logits(ending):
+    model = stack(*ending())
+    assert_close(second_loss(compiled(keras_cdm.attach(model))), logit_loss(ops.log(model(X))))
+
+
+def test_a_built_subclassed_model_is_settled_or_refused_by_attach(tmp_path):
+    class Keyed(Subclassed):
+        def call(self, x):
+            return self.top(self.hidden(x["x"]))
+
+    class TwoHeads(Subclassed):
+        def call(self, x):
+            return self.top(x) + self.hidden(x)[:, :3] * self.extra(x)
+
+    (model := Keyed())({"x": X})
+    first, second = keras_cdm.attach(model), keras_cdm.attach(model)
+    assert list(first.regularizers) == ["top:logits"] and first.predict({"x": X}, verbose=0).any()
+    second_loss(first, {"x": X})
+    first.save_weights(tmp_path / "a.weights.h5")
+    second.load_weights(tmp_path / "a.weights.h5")
+    assert second.regularizers["top:logits"].counts.numpy().any()
+    (model := TwoHeads()).extra = layers.Dense(3)
+    model(X)
+    with pytest.raises(ValueError, match="candidates"):
+        keras_cdm.attach(model)
+
+
 def test_the_logits_of_a_subclassed_model_and_of_a_convolution():
     model = Subclassed()
     loss = second_loss(keras_cdm.attach(model))
@@ -240,7 +302,7 @@ def test_only_log_det_shrinks_with_keras_small_losses_and_a_name_changes_nothing
         fit(trainer, y=ONE_HOT, batch_size=22, epochs=1 if regularizer else 2)
         return 1e3 * (weights_of(trainer) - before)
 
-    assert_close(pull(mean_ce), pull("categorical_crossentropy"))
+    assert_close(pull(mean_ce), pull("crossentropy"))
     whole = pull(mean_ce, keras_cdm.LogDetCDMRegularization(99))
     for loss, share in [("bce", 1 / 3), (losses.CategoricalFocalCrossentropy(), 1 / 8)]:
         assert_close(pull(loss, keras_cdm.LogDetCDMRegularization(99)), share * whole, 1e-3)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from keras_cdm import attachment, callbacks, layers, logit_layer, penalties, prototype_layer
+from keras_cdm import attachment, callbacks, head, layers, logit_layer, penalties, prototype_layer
 from keras_cdm.comparison import study
 from tests.helpers import ROOT, only_on
 
@@ -21,7 +21,7 @@ def code_of(page):
 
 @pytest.mark.parametrize(
     "module",
-    [attachment, callbacks, layers, logit_layer, penalties, prototype_layer, study],
+    [attachment, callbacks, head, layers, logit_layer, penalties, prototype_layer, study],
     ids=lambda m: m.__name__,
 )
 def test_docstrings(module):

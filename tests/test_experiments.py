@@ -73,7 +73,7 @@ def test_compare_example(capsys, tmp_path):
     [
         ("table2", "--only mnist", 7),
         ("table3", "--only resnet18 --methods dropout", 2),
-        ("table4", "--only mobilenet --methods prototypes", 2),
+        ("table4", "--only mobilenet --methods default", 2),
         ("figure3", "--only mnist", 5),
         ("figure4", "--only mnist", 5),
         ("readings", "--only preactivation", 2),

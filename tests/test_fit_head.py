@@ -55,7 +55,10 @@ def test_many_classes_are_told_apart_as_well_as_by_logistic_regression(layout):
     accuracy = np.mean((x[1000:] @ weights[:-1] + weights[-1]).argmax(axis=1) == y[1000:])
     assert (
         accuracy
-        > LogisticRegression(max_iter=999).fit(x[:1000], y[:1000]).score(x[1000:], y[1000:]) - 0.02
+        > LogisticRegression(solver="newton-cholesky")
+        .fit(x[:1000], y[:1000])
+        .score(x[1000:], y[1000:])
+        - 0.02
     )
 
 
@@ -163,6 +166,8 @@ def test_errors_name_the_cause_and_change_nothing(monkeypatch):
         return stack(layers.BatchNormalization(), layers.Dense(*arguments, **options))
 
     wide = stack(layers.Reshape((3, 2)), layers.Conv1D(3, 3), layers.Flatten())
+    order = np.argsort(LABELS)
+    by_class = tf.data.Dataset.from_tensor_slices((X[order], LABELS[order])).batch(4)
     endless = tf.data.Dataset.from_tensors((X, LABELS)).repeat()
     for model, data, message in [
         (compiled(head(1), "mse"), (X, LABELS % 2), "regression loss"),
@@ -173,6 +178,8 @@ def test_errors_name_the_cause_and_change_nothing(monkeypatch):
         (head(3, "relu"), (X, LABELS), "activation other than"),
         (head(3, lora_rank=1), (X, LABELS), "LoRA"),
         (wide, (X, LABELS), "1 × 1 convolution"),
+        (stack(layers.Dense(5), layers.Lambda(lambda z: z[:, :3])), (X, LABELS), "3 outputs"),
+        (head(3), (by_class,), "Shuffle the samples"),
         (head(3), (endless,), "data that ends"),
         (head(3), (iter([(X, LABELS)]),), "data that ends"),
         (head(3), (X,), "labels=None"),

@@ -85,7 +85,7 @@ def test_a_released_file_in_the_legacy_format_loads_and_saves_again(tmp_path):
 def test_released_weight_files_load_into_the_default(kind):
     body = [keras.layers.Flatten(), keras.layers.Dense(9, "tanh")]
     if kind == "convolutional":
-        body = [*(keras.layers.Conv1D(32, 1) for _ in range(2)), keras.layers.GlobalAvgPool1D()]
+        body = [*(keras.layers.Conv1D(32, 1) for _ in range(3)), keras.layers.GlobalAvgPool1D()]
     model = keras.Sequential([keras.Input((4, 3)), *body, keras.layers.Dense(3, "softmax")])
     trainer = compiled(keras_cdm.attach(model))
     trainer.optimizer.build(trainer.trainable_variables)

@@ -11,7 +11,6 @@ import pytest
 from tests.helpers import ROOT, once
 
 pytestmark = once
-pytest.importorskip("pandas")
 
 EXAMPLE = ROOT / "examples" / "finetune_text.py"
 ROWS = [

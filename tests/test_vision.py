@@ -72,14 +72,14 @@ def class_folders(tmp_path):
 def make_backbone(library):
     if library == "keras_cv":
         return keras_cv.models.ResNetBackbone(
-            stackwise_filters=[64, 8],
+            stackwise_filters=[64, 32],
             stackwise_blocks=[1, 1],
             stackwise_strides=[1, 2],
             include_rescaling=True,
             block_type="basic_block",
         )
     if library == "keras_hub":
-        return keras_hub.models.ResNetBackbone([64], [3], [64, 8], [1, 1], [1, 2], "basic_block")
+        return keras_hub.models.ResNetBackbone([64], [3], [64, 32], [1, 1], [1, 2], "basic_block")
     return keras.applications.MobileNet((32, 32, 3), alpha=0.25, include_top=False, weights=None)
 
 
@@ -112,7 +112,7 @@ def image_task(kind):
         return keras_cv.models.ImageClassifier(make_backbone("keras_cv"), 2)
     if kind == "resnet":
         return keras_hub.models.ResNetImageClassifier(make_backbone("keras_hub"), 2, preprocessor)
-    backbone = keras_hub.models.ViTBackbone((16, 16, 3), 8, 1, 2, 8, 8)
+    backbone = keras_hub.models.ViTBackbone((16, 16, 3), 8, 3, 2, 32, 8)
     return keras_hub.models.ViTImageClassifier(backbone, 2, preprocessor, dropout=0.5)
 
 
@@ -120,7 +120,7 @@ def text_task(length=8):
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefg"]
     tokenizer = keras_hub.models.DistilBertTokenizer(vocabulary)
     preprocessor = keras_hub.models.DistilBertTextClassifierPreprocessor(tokenizer, length)
-    backbone = keras_hub.models.DistilBertBackbone(12, 1, 2, 8, 8, 0.0, max_sequence_length=16)
+    backbone = keras_hub.models.DistilBertBackbone(12, 2, 2, 32, 8, 0.0, max_sequence_length=16)
     return keras_hub.models.DistilBertTextClassifier(backbone, 2, preprocessor)
 
 
@@ -135,7 +135,12 @@ def test_a_task_trains_on_raw_input_and_reloads(kind, tmp_path):
         task.backbone.enable_lora(2)
     if kind == "keras_cv":
         task.compile("adam", "sparse_categorical_crossentropy")
+    keras_cdm.fit_head(task, x, CLASSES)
+    assert np.mean(task.predict(x, verbose=0).argmax(axis=1) == CLASSES) > 0.5
     trainer = keras_cdm.attach(task)
+    assert (
+        len(trainer.regularizers) > (kind in ("vit", "text", "lora")) and not trainer.frozen_sites
+    )
     before = weights_of(trainer.backbone)
     history = trainer.fit(
         x, CLASSES, batch_size=10, validation_data=(x, CLASSES), verbose=0
@@ -155,16 +160,29 @@ def test_a_task_trains_on_raw_input_and_reloads(kind, tmp_path):
         assert loaded.optimizer.iterations.numpy() == 2
 
 
+def test_the_middle_blocks_of_transformers():
+    vit = keras_hub.models.ViTBackbone((16, 16, 3), 8, 12, 2, 32, 8)
+    dino = keras_hub.models.DINOV2Backbone(8, 12, 32, 2, 8, image_shape=(32, 32, 3))
+    bert = keras_hub.models.BertBackbone(12, 6, 2, 32, 8)
+    bert.enable_lora(2)
+    for backbone, features, expected in [
+        (vit, vit.output[:, 0], ["transformer_block_7:input", "transformer_block_10:input"]),
+        (dino, dino.output[:, 0], ["layers_6:input", "layers_9:input"]),
+        (bert, bert.output["pooled_output"], ["transformer_layer_2", "transformer_layer_4"]),
+    ]:
+        model = keras.Model(backbone.input, keras.layers.Dense(2)(features))
+        assert list(keras_cdm.attach(model).regularizers)[:-1] == expected
+
+
 def test_padding_inside_a_transformer_does_not_count():
     task = text_task()
-    trainer = keras_cdm.attach(
-        task, {"transformer_layer_0": keras_cdm.CDMRegularization(1, floor=None)}
-    )
     values = []
     for length in (8, 16):
         task.preprocessor.sequence_length = length
-        trainer(task.preprocessor(TEXTS), labels=CLASSES, training=True)
-        values.append(float(trainer.losses[0]))
+        trainer = keras_cdm.attach(task)
+        for _ in range(2):  # the first call only makes the prototypes
+            trainer(task.preprocessor(TEXTS), labels=CLASSES, training=True)
+        values.append(float(trainer.regularizers["transformer_layer_0"].losses[0]))
     assert values[0] == pytest.approx(values[1], rel=1e-3) and values[0] != 0
 
 
@@ -201,18 +219,23 @@ def finetune(example, data, preset, tmp_path, capsys, *options):
     copy.write_text((ROOT / "examples" / f"{example}.py").read_text("utf-8"), "utf-8")
     options = ["--preset", preset, "--output", output, "--batch-size=9", "--epochs=1", *options]
     variables = run_program(copy, data, *options)
-    logged = set(re.findall(r"([a-z]+)_regularization\w*_penalty: ", capsys.readouterr().out))
-    assert logged == {"--penalty=none": set(), "--penalty=cdm": {"cdm"}}.get(
-        options[-1], {"prototype"}
+    printed = capsys.readouterr().out
+    expected = {"--penalty=none": [], "--penalty=cdm": ["cdm"]}.get(options[-1], ["prototype"])
+    assert sorted(set(re.findall(r"([a-z]+)_regularization_penalty: ", printed))) == expected
+    scores = re.findall(r"val_accuracy: (\S+)", printed)
+    assert (
+        float(re.search(r"accuracy was (\S+)%", printed)[1]) >= 100 * max(map(float, scores)) - 0.1
     )
     assert json.loads(output.with_suffix(".classes.json").read_text()) == ["a", "b"]
     saved = keras.saving.load_model(output)
     assert "keras_cdm" not in str(saved.get_config()).replace(str(preset), "")
     assert "float16" not in str(saved.get_config())
-    np.testing.assert_array_equal(
-        weights_of(saved.layers[-1]), weights_of(variables["model"].layers[-1])
-    )
-    return saved, variables["model"]
+    trained = variables["model"]
+    last = np.concatenate([array.ravel() for array in trained.get_weights()])
+    if "best" in variables:
+        trained.set_weights(variables["best"]["weights"])
+    np.testing.assert_array_equal(weights_of(saved.layers[-1]), weights_of(trained.layers[-1]))
+    return saved, trained, last
 
 
 SMALL = ["--image-size=32", "--frozen-epochs=1"]
@@ -228,8 +251,9 @@ def test_each_penalty_changes_the_keras_cv_example_on_tfds(tmp_path, capsys):
         keras.utils.set_random_seed(0)
         (folder := tmp_path / str(index)).mkdir()
         options = [*SMALL, "--frozen-epochs=0", f"--penalty={penalty}"]
-        saved, _ = finetune("finetune_keras_cv", "speckles", preset, folder, capsys, *options)
-        weights.append(weights_of(saved))
+        weights.append(
+            finetune("finetune_keras_cv", "speckles", preset, folder, capsys, *options)[2]
+        )
     np.testing.assert_array_equal(weights[0], weights[1])  # so the rest differ by the penalty alone
     for first, second in itertools.combinations(weights[1:], 2):
         assert np.abs(first - second).max() > 1e-5
@@ -239,14 +263,14 @@ def test_each_penalty_changes_the_keras_cv_example_on_tfds(tmp_path, capsys):
 def test_keras_hub_example_on_class_folders(kind, class_folders, tmp_path, capsys):
     backbone = {
         "resnet": lambda: make_backbone("keras_hub"),
-        "vit": lambda: keras_hub.models.ViTBackbone((16, 16, 3), 8, 1, 2, 8, 8),
-        "dinov2": lambda: keras_hub.models.DINOV2Backbone(8, 1, 8, 2, 8, image_shape=(32, 32, 3)),
+        "vit": lambda: keras_hub.models.ViTBackbone((16, 16, 3), 8, 1, 2, 32, 8),
+        "dinov2": lambda: keras_hub.models.DINOV2Backbone(8, 2, 32, 2, 8, image_shape=(32, 32, 3)),
     }[kind]()
     backbone.save_to_preset(preset := str(tmp_path / "preset"))
     keras_hub.layers.ResNetImageConverter(scale=[0.01] * 3, offset=[-1] * 3).save_to_preset(preset)
     options = SMALL + ["--mixed-precision"] * (kind == "resnet")
     data = class_folders / "speckles"
-    saved, trained = finetune("finetune_keras_hub", data, preset, tmp_path, capsys, *options)
+    saved, trained, _ = finetune("finetune_keras_hub", data, preset, tmp_path, capsys, *options)
     [backbone] = (layer for layer in trained.layers if isinstance(layer, keras.Model))
     assert (backbone.layers[-1].compute_dtype == "float16") == (kind == "resnet")
     np.testing.assert_allclose(saved(IMAGES), trained(IMAGES), atol=0.05)
@@ -261,7 +285,7 @@ def test_text_example_with_lora(tmp_path, capsys):
         "\r\n".join(["Text;Label", *rows, ";"]), "utf-8-sig"
     )
     options = ["--lora=2", "--length=8"]
-    saved, trained = finetune("finetune_text", data, preset, tmp_path, capsys, *options)
+    saved, trained, _ = finetune("finetune_text", data, preset, tmp_path, capsys, *options)
     np.testing.assert_allclose(saved.predict(TEXTS), trained.predict(TEXTS), atol=1e-5)
 
 
