@@ -1,6 +1,7 @@
-"""What `compare` tries when it is given no methods."""
+"""The methods that `compare` tries, and the code that applies each."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,22 +9,34 @@ import keras
 from keras import losses, ops
 from keras.optimizers import schedules
 
-from keras_cdm import compiling
-from keras_cdm.attachment import attach
+import keras_cdm
+from keras_cdm import checks, compiling
 from keras_cdm.backend import Tensor
-from keras_cdm.layers import Regularization, serializable
-from keras_cdm.prototype_layer import PrototypeRegularization
+from keras_cdm.layers import CDMRegularization, Regularization, serializable
 
 BASELINE = "baseline"
 RATES = {"learning rate × 3": 3.0, "learning rate ÷ 3": 1 / 3}
-FACTORS, SMOOTHINGS = (2, 4, 8), (0.1, 0.3)
+FACTORS, SMOOTHINGS = (2.0, 4.0, 8.0), (0.1, 0.3)
 
 
 class Method(NamedTuple):
     name: str
     apply: Callable[[keras.Model], keras.Model]
     family: str  # methods of one family differ in numbers alone, and can share compiled code
+    call: str = ""  # `apply`, as the user would write it
     rate: float = 1.0  # times the baseline's learning rate
+    head: bool = False  # whether `fit_head` comes first
+    optional: bool = False  # whether it is left out where it does not suit the model
+
+    @property
+    def code(self) -> str:
+        steps = {
+            "model = build()": True,
+            "keras_cdm.fit_head(model, x_train, y_train)": self.head,
+            f"model = {self.call}": self.call,
+            f"keras_cdm.comparison.scale_rate(model, {self.rate:.4g})": self.rate != 1,
+        }
+        return "; ".join(step for step, wanted in steps.items() if wanted)
 
 
 UNCHANGED = Method(BASELINE, lambda model: model, BASELINE)
@@ -35,66 +48,89 @@ def given(name: Any, method: Any) -> Method:
             f"Name each method with a string other than {BASELINE!r}. Received: {name!r}"
         )
     if isinstance(method, Regularization):
-        return Method(name, functools.partial(_attach_copy, method), name)
+        call = f"keras_cdm.attach(model, methods[{name!r}])"
+        return Method(name, functools.partial(_attach_copy, method), name, call)
     if isinstance(method, type | keras.Layer) or not callable(method):
         raise TypeError(
             "Expected a regularizer such as `CDMRegularization()`, or a function from a model to "
             f"the model to train. Received for {name!r}: {method!r}"
         )
-    return Method(name, method, name)
+    return Method(name, method, name, f"methods[{name!r}](model)")
 
 
-def usual(model: keras.Model) -> tuple[list[Method], list[str]]:
-    """The recommended regularizer and label smoothing, with notes on what was left out."""
-    if len(getattr(model, "outputs", [])) > 1:
+def usual(model: keras.Model) -> list[Method]:
+    """What is tried when the user names no methods."""
+    if len(getattr(model, "outputs", None) or []) > 1:
         raise ValueError(
             "A model with several outputs needs `methods`, such as "
             '`{"ours": lambda model: keras_cdm.attach(model, target="name")}`.'
         )
-    methods = [
-        given(f"prototypes, factor {factor}", PrototypeRegularization(factor))._replace(
-            family="prototypes"
-        )
-        for factor in FACTORS
-    ]
-    if _smoothed_loss(model, 0.1) is None:
-        return methods, [
-            "Label smoothing was left out, as the loss is not one plain cross-entropy."
-        ]
+    methods = []
+    for factor in FACTORS:
+        apply = functools.partial(keras_cdm.attach, factor=factor)
+        call = f"keras_cdm.attach(model, {factor=})"
+        methods.append(Method(f"attach, factor {factor:g}", apply, "attach", call))
+    head = Method("fit_head and attach", keras_cdm.attach, "attach", "keras_cdm.attach(model)")
+    # Keras would number the layer's name, and so its logs, by how many the process has made.
+    paper = given("CDMRegularization", CDMRegularization(name="cdm_regularization"))
+    call = "keras_cdm.attach(model, keras_cdm.CDMRegularization())"
+    others = [head._replace(head=True), paper._replace(call=call)]
     for amount in SMOOTHINGS:
-        name = f"label smoothing {amount}"
-        methods.append(Method(name, functools.partial(smooth, amount=amount), name))
-    return methods, []
+        name, call = f"label smoothing {amount}", f"keras_cdm.comparison.smooth(model, {amount})"
+        others.append(Method(name, functools.partial(smooth, amount=amount), name, call))
+    return methods + [method._replace(optional=True) for method in others]
 
 
 def smooth(model: keras.Model, amount: float) -> keras.Model:
-    """Compile the model again, with label smoothing."""
-    options = compiling.arguments(model)
-    if options is None:
-        raise ValueError(compiling.ADVICE)
-    keras.Model.compile(model, **{**options, "loss": _smoothed_loss(model, amount)})
+    """Compile `model` again with label smoothing in its cross-entropy, and return it."""
+    if checks.number("amount", amount, minimum=0) > 1:
+        raise ValueError(f"`amount` must be at most 1. Received: {amount=}")
+    loss = _smoothed_loss(vars(model).get("loss"), amount)
+    keras.Model.compile(model, **{**compile_arguments(model), "loss": loss})
     return model
 
 
-def scale_rate(optimizer: keras.optimizers.Optimizer, scale: float) -> None:
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    rate = optimizer.get_config()["learning_rate"]
-    is_number = isinstance(rate, float)
-    optimizer.learning_rate = rate * scale if is_number else ScaledSchedule(rate, scale)
+def scale_rate(model: keras.Model, scale: float) -> None:
+    """Multiply a compiled model's learning rate, or its schedule, by `scale`."""
+    checks.number("scale", scale, minimum=0)
+    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about saving lambdas, which this is not
+            rate = optimizer.get_config()["learning_rate"]
+        rate = rate * scale if isinstance(rate, float) else ScaledSchedule(rate, scale)
+        optimizer.learning_rate = rate
+    except (KeyError, NotImplementedError, TypeError, ValueError) as error:
+        raise ValueError(
+            "Only one learning rate can be scaled, and it must be a number or a schedule that is "
+            "registered with Keras."
+        ) from error
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any]:
+    """The model's arguments for `compile`, with its own optimizer rather than a copy."""
+    optimizer = model.optimizer
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    model.optimizer, inner.get_config = None, dict  # hidden, as a callable rate cannot be copied
+    try:
+        options = compiling.arguments(model)
+    finally:
+        model.optimizer = optimizer
+        del inner.get_config
+    if options is None:
+        raise ValueError(compiling.ADVICE)
+    return {**options, "optimizer": optimizer}
 
 
 def _attach_copy(regularizer: Regularization, model: keras.Model) -> keras.Model:
     config = regularizer.get_config()
     if not regularizer.data_format_given:
         config["data_format"] = None
-    return attach(model, type(regularizer)(**config))
+    return keras_cdm.attach(model, type(regularizer)(**config))
 
 
-def _smoothed_loss(model: keras.Model, amount: float) -> losses.Loss | None:
-    loss = keras.tree.flatten(vars(model).get("loss"))
-    if len(loss) != 1 or loss[0] is None:
-        return None
-    loss = losses.get(loss[0])
+def _smoothed_loss(loss: Any, amount: float) -> losses.Loss:
+    given = keras.tree.flatten(loss)
+    loss = losses.get(given[0]) if len(given) == 1 else None
     for function, kind, smoothed in [
         (
             losses.sparse_categorical_crossentropy,
@@ -106,48 +142,25 @@ def _smoothed_loss(model: keras.Model, amount: float) -> losses.Loss | None:
     ]:
         if loss is function or type(loss) is kind:
             config = {} if loss is function else loss.get_config()
-            return smoothed.from_config({**config, "label_smoothing": amount})
-    return None
+            if config.pop("ignore_class", None) is None and config.get("axis", -1) == -1:
+                return smoothed.from_config({**config, "label_smoothing": amount})
+    raise ValueError("Label smoothing needs a loss that is one plain cross-entropy.")
 
 
 @serializable
-class SmoothedSparse(losses.Loss):
+class SmoothedSparse(losses.CategoricalCrossentropy):
     """Sparse cross-entropy with label smoothing, which Keras's lacks before 3.16."""
 
-    def __init__(
-        self,
-        label_smoothing: float,
-        from_logits: bool = False,
-        ignore_class: int | None = None,
-        axis: int = -1,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**kwargs)
-        self.options = {
-            "label_smoothing": label_smoothing,
-            "from_logits": from_logits,
-            "axis": axis,
-        }
-        self.ignore_class = ignore_class
-
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        axis = self.options["axis"]
-        ids = ops.squeeze(y_true, axis) if len(y_true.shape) == len(y_pred.shape) else y_true
-        ids = ops.cast(ids, "int32")
-        counted = ops.ones_like(ids) if self.ignore_class is None else ids != self.ignore_class
-        rows = ops.one_hot(ids * ops.cast(counted, "int32"), y_pred.shape[axis], axis)
-        values = losses.categorical_crossentropy(rows, y_pred, **self.options)
-        counted = ops.cast(counted, values.dtype)
-        return ops.divide_no_nan(values * counted, ops.mean(counted))
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), **self.options, "ignore_class": self.ignore_class}
+        ids = ops.squeeze(y_true, -1) if len(y_true.shape) == len(y_pred.shape) else y_true
+        return super().call(ops.one_hot(ops.cast(ids, "int32"), y_pred.shape[-1]), y_pred)
 
 
 @serializable
 class ScaledSchedule(schedules.LearningRateSchedule):
     def __init__(self, schedule: dict[str, Any], scale: float) -> None:
         self.schedule, self.scale = schedules.deserialize(schedule), scale
+        self(0)  # a plain function, which takes no step, fails here
 
     def __call__(self, step: Tensor) -> Tensor:
         return self.scale * self.schedule(step)

@@ -1,61 +1,34 @@
-"""Turns paired scores into intervals, verdicts, a table and a plot."""
+"""Turns paired scores into verdicts, a table and a plot."""
 
 import html
 import math
 import textwrap
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from keras_cdm import plots
+from keras_cdm.comparison.intervals import MOST_SEEDS, Gain, paired_gain, risks, seeds_needed
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Record = dict[str, Any]
-CONFIDENCE = 0.95
-MOST_SEEDS = 1000
+type Record = dict[str, Any]
 
 
-class Gain(NamedTuple):
-    mean: float
-    low: float
-    high: float
-
-    @property
-    def verdict(self) -> str:
-        return "helps" if self.low > 0 else "harms" if self.high < 0 else "cannot tell"
+def goodness(records: list[Record], sign: int, key: str = "score") -> np.ndarray:
+    """Higher is better. A run that diverged is worst, though its accuracy is still a number."""
+    values = sign * np.array([record[key] for record in records], float)
+    diverged = np.array([record["diverged"] for record in records])
+    return np.where(np.isfinite(values) & ~diverged, values, -np.inf)
 
 
-def paired_gain(differences: np.ndarray, methods: int, step: float = 0.0) -> Gain:
-    """Student's interval, widened so that those of all `methods` hold together (Bonferroni).
-
-    A score that moves in steps can differ by the same amount in a few seeds by chance, so the
-    deviation counts as at least half a `step`.
-    """
-    if not np.isfinite(differences).all():
-        lost = np.isneginf(differences).any() and not np.isposinf(differences).any()
-        return Gain(*[-math.inf if lost else math.nan] * 3)
-    mean = float(differences.mean())
-    margin = float(_margin(_deviation(differences, step), len(differences), methods))
-    return Gain(mean, mean - margin, mean + margin)
-
-
-def seeds_needed(differences: np.ndarray, methods: int, step: float = 0.0) -> int | None:
-    """How many seeds would exclude 0, if the mean and the deviation stayed as they are."""
-    seeds = np.arange(len(differences) + 1, MOST_SEEDS + 1)
-    enough = seeds[_margin(_deviation(differences, step), seeds, methods) < abs(differences.mean())]
-    return int(enough[0]) if len(enough) else None
-
-
-def _deviation(differences: np.ndarray, step: float) -> float:
-    return max(differences.std(ddof=1), step / 2 * differences.any())
-
-
-def _margin(deviation: float, seeds: Any, methods: int) -> Any:
-    from scipy import stats  # slow to import
-
-    return stats.t.isf((1 - CONFIDENCE) / 2 / methods, seeds - 1) * deviation / np.sqrt(seeds)
+def alike(first: Record, second: Record) -> bool:
+    """Whether two runs differ by no more than the order in which a score was summed."""
+    ours, theirs = (
+        np.array([run["score"], *run["history"].get("loss", [])]) for run in (first, second)
+    )
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-6, 0, equal_nan=True)
 
 
 class Comparison:
@@ -65,7 +38,9 @@ class Comparison:
         monitor: The name of what was measured on the validation data.
         gains: For each method, `(mean, low, high)` over its baseline. Positive is better.
         verdicts: For each method, "helps", "harms" or "cannot tell".
-        best: The name of the best method among those that help, or None.
+        best: The name of the method with the highest score among those that help, or None.
+        tied: The other methods that help, and that `best` is not shown to beat.
+        code: The line of Python that applies `best`, or None.
         records: One dict for each run: its `method`, `rate` (times the baseline's learning rate),
             `seed`, `batches` (which recording of a pipeline),
             `score`, `test_score`, `diverged`, `seconds_per_step` and `history`.
@@ -79,24 +54,28 @@ class Comparison:
         sign: int,
         step: float,
         notes: list[str],
+        code: dict[str, str],
     ) -> None:
         """`runs` holds each row's records by seed, and `baselines` what each is set against."""
         self.monitor, self.notes = monitor, notes
         self._runs, self._baselines, self._sign, self._step = runs, baselines, sign, step
         self.records = [record for records in runs.values() for record in records]
-        self.gains = {
-            name: paired_gain(self.differences(name), len(baselines), step) for name in baselines
-        }
-        self.verdicts = {name: self._verdict(name) for name in baselines}
+        self._risk, self._next = risks(self.records[0]["seed"])
+        self.gains = {name: self._gain(name, other) for name, other in baselines.items()}
+        self.verdicts = {name: gain.verdict for name, gain in self.gains.items()}
         helpful = [name for name, verdict in self.verdicts.items() if verdict == "helps"]
-        self.best = max(helpful, key=lambda name: self._goodness(name).mean(), default=None)
+        # A method that helps at the best learning rate beats the rates alone, which come first.
+        helpful = [name for name in helpful if baselines[name] == baselines[helpful[-1]]]
+        helpful.sort(key=lambda name: -self.gains[name].mean)
+        self.best = helpful[0] if helpful else None
+        self.tied = [name for name in helpful[1:] if self._gain(helpful[0], name).low <= 0]
+        self.code = code[helpful[0]] if helpful else None
 
     def differences(self, method: str, key: str = "score") -> np.ndarray:
         """The method's gain in each seed, in `"score"` or `"test_score"`."""
-        with np.errstate(invalid="ignore"):
-            return self._goodness(method, key) - self._goodness(self._baselines[method], key)
+        return self._differences(method, self._baselines[method], key)
 
-    def plot(self, ax: "Axes | None" = None) -> "Axes":
+    def plot(self, ax: Axes | None = None) -> Axes:
         """Draw each seed's gain and each method's interval, and return the axes."""
         ax = ax or plots.new_axes(figsize=(7, 1.3 + 0.4 * len(self.gains)))
         colors = {"helps": "tab:green", "harms": "tab:red", "cannot tell": "tab:gray"}
@@ -106,17 +85,16 @@ class Comparison:
             ax.plot(differences, [-row] * len(differences), ".", color=color, alpha=0.5)
             ax.plot([low, mean, high], [-row] * 3, "|-", color=color, markersize=10)
         labels = [f"{name}: {verdict}" for name, verdict in self.verdicts.items()]
-        ax.set_yticks(
-            -np.arange(len(labels)), labels, parse_math=False
-        )  # names are the user's text
+        ax.set_yticks(-np.arange(len(labels)), labels, parse_math=False)  # the user's text
         ax.set_xlabel(f"gain in validation {self.monitor} (dots are seeds)", parse_math=False)
         return ax
 
     def __str__(self) -> str:
         rows = self._table()
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([*lines, "", *(textwrap.fill(note, 90) for note in self._all_notes())])
+        lines = ["  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in rows]
+        first, *notes = (textwrap.fill(note, 90) for note in self._all_notes())
+        return "\n".join([*lines, "", first, *[f"    {self.code}"] * bool(self.code), *notes])
 
     __repr__ = __str__
 
@@ -128,22 +106,25 @@ class Comparison:
 
         head, *body = self._table()
         rows = "".join(f"<tr>{row(cells, 'td')}</tr>" for cells in body)
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._all_notes())
-        return (
-            f"<table><thead><tr>{row(head, 'th')}</tr></thead><tbody>{rows}</tbody></table>{notes}"
+        first, *notes = (f"<p>{html.escape(note)}</p>" for note in self._all_notes())
+        table = f"<table><thead><tr>{row(head, 'th')}</tr></thead><tbody>{rows}</tbody></table>"
+        code = f"<pre>{html.escape(self.code)}</pre>" if self.code else ""
+        return "".join([table, first, code, *notes])
+
+    def _differences(self, name: str, other: str, key: str = "score") -> np.ndarray:
+        ours, theirs = (goodness(self._runs[row], self._sign, key) for row in (name, other))
+        with np.errstate(invalid="ignore"):
+            return ours - theirs
+
+    def _gain(self, name: str, other: str) -> Gain:
+        differences = self._differences(name, other)
+        gain = paired_gain(differences, self._risk / len(self._baselines), self._step)
+        copies = all(
+            alike(run, self._runs[row][0]) for row in (name, other) for run in self._runs[row]
         )
-
-    def _goodness(self, name: str, key: str = "score") -> np.ndarray:
-        """Higher is better, and a run without a score is worst."""
-        values = self._sign * np.array([record[key] for record in self._runs[name]], float)
-        return np.where(np.isfinite(values), values, -np.inf)
-
-    def _diverged(self, name: str) -> int:
-        return sum(record["diverged"] for record in self._runs[name])
-
-    def _verdict(self, name: str) -> str:
-        verdict = self.gains[name].verdict
-        return "cannot tell" if verdict == "helps" and self._diverged(name) else verdict
+        if copies and 0 < abs(gain.mean) < math.inf:
+            return Gain(gain.mean, -math.inf, math.inf)  # one pair of runs shows no luck
+        return gain
 
     def _table(self) -> list[list[str]]:
         tested = self.records[0]["test_score"] is not None
@@ -156,7 +137,7 @@ class Comparison:
             if name in self.gains:
                 mean, low, high = (_number(value, "+") for value in self.gains[name])
                 cells = [mean, f"{low} to {high}", self.verdicts[name] + self._advice(name)]
-            if diverged := self._diverged(name):
+            if diverged := sum(scores["diverged"]):
                 cells[2] = f"{cells[2]} ({diverged} of {len(records)} diverged)".strip()
             test = [_number(np.mean(scores["test_score"]))] if tested else []
             cost = f"{1000 * np.median(scores['seconds_per_step']):.1f}"
@@ -165,21 +146,34 @@ class Comparison:
 
     def _advice(self, name: str) -> str:
         differences = self.differences(name)
-        if self.gains[name].verdict != "cannot tell" or not np.isfinite(differences).all():
+        if self.verdicts[name] != "cannot tell" or not np.isfinite(differences).all():
             return ""
         if not differences.any():
             return " (no change)"
-        seeds = seeds_needed(differences, len(self.gains), self._step)
-        return f" (about {seeds} seeds)" if seeds else f" (over {MOST_SEEDS} seeds)"
+        if self.gains[name].high == math.inf:
+            return " (every seed gave the same run)"
+        if self._next is None:
+            return ""
+        seeds = seeds_needed(differences, risks(self._next)[0] / len(self.gains), self._step)
+        return f" (about {seeds} new seeds)" if seeds else f" (over {MOST_SEEDS} seeds)"
 
     def _all_notes(self) -> list[str]:
+        best = f"Best: {self.best}. To apply it:" if self.best else "No method is shown to help."
+        if self.tied:
+            best = f"These tie: {self.best}; {'; '.join(self.tied)}. To apply the first:"
+        advice = (
+            f"To settle a row that names n new seeds, run again with `seeds=range({self._next}, "
+            f"{self._next} + n)`. Adding seeds to these until a verdict appears gives false ones."
+        )
+        undecided = any("new seeds" in self._advice(name) for name in self.gains)
         seeds = len(next(iter(self._runs.values())))
         return [
-            f"Best: {self.best}." if self.best else "No method is shown to help.",
+            best,
             *self.notes,
-            f"The intervals hold together with {CONFIDENCE:.0%} confidence, from {seeds} paired "
-            "seeds. They cover the luck of initial weights, batch order and dropout, but not the "
-            "luck of which samples you have for training and validation.",
+            *[advice] * undecided,
+            f"The intervals hold together with {100 - 100 * self._risk:g}% confidence, from "
+            f"{seeds} paired seeds. They cover the luck of initial weights, batch order and "
+            "dropout, but not the luck of which samples you have for training and validation.",
         ]
 
 

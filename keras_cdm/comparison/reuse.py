@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 
 import keras
 
@@ -12,13 +13,20 @@ from keras_cdm.callbacks import regularizers_of
 LARGEST = 5_000_000
 
 
-def describe(model: keras.Model) -> str:
+def describe(model: keras.Layer) -> str:
     """The model's config and compile arguments, without what differs between equal models."""
     try:
-        config = keras.saving.serialize_keras_object(model)
-    except (TypeError, NotImplementedError):
-        config = {"module": type(model).__module__}
+        with warnings.catch_warnings(action="ignore"):  # about saving lambdas, which this is not
+            config = keras.saving.serialize_keras_object(model)
+    except TypeError, NotImplementedError:
+        config = {"module": "unknown", "class_name": type(model).__name__}
     text = json.dumps(config, default=lambda value: type(value).__name__)
+    # Keras writes a lambda as its bytecode, which changes with its place in a file.
+    text = json.dumps(
+        json.loads(
+            text, object_hook=lambda x: "__lambda__" if x.get("class_name") == "__lambda__" else x
+        )
+    )
     return re.sub(r'_\d+(?=(CLONE)?["/:])|, "shared_object_id": \d+', "", text)
 
 

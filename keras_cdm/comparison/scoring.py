@@ -6,17 +6,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_cdm.comparison.feeds import Arrays, Feed, count, map_arrays, to_numpy
+from keras_cdm.comparison.arrays import Arrays
+from keras_cdm.comparison.feeds import Feed
+from keras_cdm.comparison.methods import compile_arguments
 
 
 class Scorer:
     """Chooses the quantity from what the baseline reports, and knows which way is better."""
 
-    def __init__(
-        self, baseline: keras.Model, monitor: Any, feed: Feed, batch_size: int | None
-    ) -> None:
-        self.batch_size = batch_size
-        names = list(self._evaluate(baseline, feed))
+    def __init__(self, baseline: keras.Model, monitor: Any, feed: Feed) -> None:
+        names = list(_evaluate(baseline, feed))
         monitor, mode = monitor if isinstance(monitor, tuple) else (monitor, None)
         if monitor is None:
             accuracies = [name for name in names if "accuracy" in name or name.endswith("acc")]
@@ -29,45 +28,56 @@ class Scorer:
             )
         self.sign = _direction(baseline, self.name) if mode is None else 1 if mode == "max" else -1
         # A metric that counts samples moves in steps.
-        counts = self.sign > 0 and "loss" not in self.name
-        self.step = 1 / sum(count(batch) for batch in feed.batches()) if counts else 0.0
+        self.step = 1 / feed.rows if self.sign > 0 and "loss" not in self.name else 0.0
 
-        self.judge = None
-        outputs = getattr(baseline, "output_names", None)
-        losses = ["loss", *(f"{output}_loss" for output in outputs or [])]
-        if self.name in losses and (loss := vars(baseline).get("loss")) is not None:
-            # A model without layers: the baseline's loss, and nothing that a method adds to it.
-            self.judge = keras.Model()
-            self.judge.output_names = outputs
-            weights = baseline.get_compile_config().get("loss_weights")
-            self.judge.compile(None, loss, keras.saving.deserialize_keras_object(weights))
+        self.outputs = getattr(baseline, "output_names", None)
+        is_loss = self.name in ["loss", *(f"{name}_loss" for name in self.outputs or [])]
+        self.loss = vars(baseline).get("loss") if is_loss else None
+        self.weights = compile_arguments(baseline)["loss_weights"] if self.loss else None
+        self.judges: dict[keras.Model, _Judge] = {}  # kept, to be compiled once
 
     def __call__(self, model: keras.Model, feed: Feed) -> float:
-        if self.judge is None:
-            logs = self._evaluate(model, feed)
-            if self.name not in logs:
-                raise ValueError(
-                    f"A method's model must report {self.name!r}. Received: {list(logs)}"
-                )
-            return float(np.mean(keras.ops.convert_to_numpy(logs[self.name]), dtype="float64"))
-        losses, sizes = [], []
-        for batch in feed.batches():
-            x, y, weights = keras.utils.unpack_x_y_sample_weight(to_numpy(batch))
-            whole = isinstance(feed, Arrays)
-            outputs = (
-                model.predict(x, self.batch_size, verbose=0) if whole else model.predict_on_batch(x)
-            )
-            self.judge.reset_metrics()
-            total = self.judge.compute_loss(None, map_arrays(np.asarray, y), outputs, weights)
-            losses.append(float({**self.judge.get_metrics_result(), "loss": total}[self.name]))
-            sizes.append(count(x))
-        return float(np.average(losses, weights=sizes))
+        if self.loss is None:
+            logs = _evaluate(model, feed)
+        else:
+            if model not in self.judges:
+                self.judges[model] = _Judge(model, self.outputs, self.loss, self.weights)
+            logs = _evaluate(self.judges[model], feed, getattr(model, "preprocess_samples", None))
+        if self.name not in logs:
+            raise ValueError(f"A method's model must report {self.name!r}. Received: {list(logs)}")
+        return float(np.mean(keras.ops.convert_to_numpy(logs[self.name]), dtype="float64"))
 
-    def _evaluate(self, model: keras.Model, feed: Feed) -> dict[str, Any]:
-        size = {"batch_size": self.batch_size} if isinstance(feed, Arrays) else {}
-        if not feed.paired:
-            size = {"steps": feed.steps}  # type: ignore[union-attr]
-        return model.evaluate(**{**size, **feed.arguments()}, verbose=0, return_dict=True)
+
+class _Judge(keras.Model):
+    """A model under the baseline's loss, and without what a method or a weight adds to that."""
+
+    def __init__(self, model: keras.Model, outputs: Any, loss: Any, loss_weights: Any) -> None:
+        super().__init__(name="judge", autocast=False)
+        self.model, self.output_names, self.built = model, outputs, True
+        options = {"run_eagerly": model.run_eagerly, "jit_compile": model.jit_compile}
+        self.compile(None, loss, loss_weights, **options)
+
+    def call(self, inputs: Any) -> Any:
+        return self.model(inputs, training=False)
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+        return None  # the outputs already have theirs
+
+    @property
+    def losses(self) -> list[Any]:
+        return []
+
+
+def _evaluate(model: keras.Model, feed: Feed, preprocess: Any = None) -> dict[str, Any]:
+    arguments = feed.arguments()
+    if preprocess:  # as a keras-hub task's `evaluate` does
+        import tensorflow as tf
+
+        data = feed.packed()
+        if isinstance(feed, Arrays):
+            data = tf.data.Dataset.from_tensor_slices(data).batch(feed.batch_size or 32)
+        arguments = {"x": data.map(preprocess)}
+    return model.evaluate(**arguments, steps=feed.steps, verbose=0, return_dict=True)
 
 
 def _direction(model: keras.Model, name: str) -> int:

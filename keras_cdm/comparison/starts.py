@@ -1,0 +1,123 @@
+"""Makes each run's model, so that all runs of a seed start alike whatever `build` shares."""
+
+import contextlib
+import re
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+import keras_cdm
+from keras_cdm.callbacks import regularizers_of
+from keras_cdm.comparison.feeds import Feed
+from keras_cdm.comparison.methods import Method, compile_arguments, scale_rate
+from keras_cdm.comparison.pipelines import Pipeline
+from keras_cdm.comparison.reuse import describe
+from keras_cdm.penalty_log import idle_advice
+
+
+class Builder:
+    def __init__(self, build: Callable[[], keras.Model]) -> None:
+        self.build = build
+        self.start: tuple[int, list[Any], str] | None = None  # a seed, and its first model
+        self.made = weakref.WeakValueDictionary[int, Any]()  # the parts of earlier models
+        self.shared: dict[int, tuple[keras.Variable, Any]] = {}  # each with its first value
+
+    def make(self, method: Method, seed: int, train: Feed | None = None) -> keras.Model:
+        """A new model for the method. `fit_head` reads `train`, and is skipped without it."""
+        self.restore()
+        keras.utils.set_random_seed(seed)
+        baseline = self.build()
+        if not (isinstance(baseline, keras.Model) and baseline.compiled and baseline.optimizer):
+            raise ValueError(
+                "`build` must return a compiled model: call `model.compile(...)` in it. "
+                f"Received: {baseline!r}"
+            )
+        self._start_alike(baseline, seed)
+        _steady_names(baseline)
+        optimizer = baseline.optimizer
+        if method.head and train:
+            if isinstance(train, Pipeline) and train.limit:
+                raise ValueError("With `steps_per_epoch`, an epoch is not one pass over the data.")
+            keras_cdm.fit_head(baseline, **train.arguments())
+        model = method.apply(baseline)
+        if getattr(model, "original", None) is baseline and not model.compiled:
+            keras.Model.compile(model, **compile_arguments(baseline))
+        if not (isinstance(model, keras.Model) and model.compiled and model.optimizer):
+            raise ValueError(
+                f"Method {method.name!r} must return a compiled model. Received: {model!r}"
+            )
+        frozen = getattr(model, "frozen_sites", None)
+        if frozen and len(frozen) == len(model.regularizers):
+            raise ValueError(f"Method {method.name!r}, at {frozen}, {idle_advice()}")
+        self._note_shared(model, method)
+        _carry_state(optimizer, model)
+        if method.rate != 1:
+            scale_rate(model, method.rate)
+        return model
+
+    def restore(self) -> None:
+        """Even a frozen layer has state that training moves, such as its dropout's seed."""
+        for variable, value in self.shared.values():
+            variable.assign(value)
+
+    def _start_alike(self, baseline: keras.Model, seed: int) -> None:
+        if self.start is None or self.start[0] != seed:
+            self.start = seed, [v.numpy() for v in baseline.variables], describe(baseline)
+        elif self.shared and describe(baseline) != self.start[2]:
+            raise ValueError(
+                "A method or a callback changed a layer that all runs share, so later runs would "
+                "start differently. Make the layer inside `build`."
+            )
+        else:  # `build` may draw from a generator that no seed reaches
+            _assign(baseline.variables, self.start[1])
+
+    def _note_shared(self, model: keras.Model, method: Method) -> None:
+        parts = [model.optimizer, *regularizers_of(model), *model.variables]
+        for part in (part for part in parts if id(part) in self.made):
+            if not isinstance(part, keras.Variable) or part.trainable:
+                raise ValueError(
+                    f"`build` and the methods must make a new model each time, but {method.name!r} "
+                    f"trains the {type(part).__name__} {part.name!r} of an earlier one. Make the "
+                    "layers, the regularizers and the optimizer inside those functions."
+                )
+            self.shared.setdefault(id(part), (part, part.numpy()))
+        self.made.update({id(part): part for part in parts})
+
+
+def is_trained(optimizer: keras.Optimizer) -> bool:
+    return optimizer.built and bool(optimizer.iterations.numpy())
+
+
+def _assign(variables: list[keras.Variable], values: list[Any]) -> None:
+    """Does nothing unless all the values fit."""
+    if [tuple(variable.shape) for variable in variables] == [value.shape for value in values]:
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+
+
+def _carry_state(source: keras.Optimizer, model: keras.Model) -> None:
+    """A loaded optimizer has state, which a method that compiles again would lose."""
+    fresh = model.optimizer
+    if is_trained(source) and type(fresh) is type(source) and not is_trained(fresh):
+        if not fresh.built:
+            fresh.build(model.trainable_variables)
+        old, new = ([v for v in o.variables if v.name != "learning_rate"] for o in (source, fresh))
+        _assign(new, [variable.numpy() for variable in old])
+
+
+def _steady_names(model: keras.Model) -> None:
+    """Each build's `AUC()` has a new name, auc_1, auc_2, …, which monitors would not find."""
+    options, counts, renamed = {}, Counter[str](), False
+    with contextlib.suppress(ValueError):
+        options = compile_arguments(model)
+    for metric in keras.tree.flatten([options.get("metrics"), options.get("weighted_metrics")]):
+        stem = re.sub(r"_\d+$", "", getattr(metric, "name", ""))
+        if stem.replace("_", "") == type(metric).__name__.lower():
+            name = f"{stem}_{counts[stem]}" if counts[stem] else stem
+            renamed, metric.name = renamed or name != metric.name, name
+            counts[stem] += 1
+    if renamed:
+        keras.Model.compile(model, **options)
