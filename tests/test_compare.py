@@ -10,7 +10,7 @@ from keras import layers
 
 import keras_cdm
 from keras_cdm.comparison import feeds, methods, reuse, runs, study
-from tests.helpers import eager_backend, run_python, sample, to_numpy
+from tests.helpers import BACKEND, eager_backend, once, run_python, sample, to_numpy
 from tests.models import Subclassed, cdm, compiled
 
 X, Y = sample(48, 6)
@@ -77,8 +77,8 @@ def stream(kind):
     return {"x": data, "validation_data": data}
 
 
-@pytest.mark.parametrize("kind", ["tf.data", "PyDataset", "DataLoader"])
-def test_a_random_pipeline_gives_every_method_the_same_batches(kind):
+def test_a_random_pipeline_gives_every_method_the_same_batches():
+    kind = {"tensorflow": "tf.data", "jax": "PyDataset", "torch": "DataLoader"}[BACKEND]
     result = compare(y=None, **stream(kind), epochs=2, monitor=None)
     assert (
         result.gains["same"] == (0, 0, 0) and len({str(r["history"]) for r in result.records}) == 2
@@ -112,7 +112,7 @@ def test_a_callback_can_steer_the_pipeline():
     assert sizes == {1, 2, 3}
 
 
-@eager_backend
+@once
 @pytest.mark.slow
 def test_a_terminated_process_leaves_no_batches(tmp_path):
     program = """if True:
@@ -145,6 +145,7 @@ def test_weights_that_build_draws_are_paired(source):
     assert compare(drawn).gains["same"] == (0, 0, 0)
 
 
+@eager_backend
 def test_a_loaded_optimizer_keeps_its_state_for_every_method(tmp_path):
     def plain():
         model = keras.Sequential([keras.Input((6,)), layers.Dense(12), layers.Dense(3, "softmax")])

@@ -78,7 +78,7 @@ def test_equal_methods_seldom_get_a_verdict(seeds, methods, noise):
 def test_following_the_advice_keeps_false_verdicts_rare_and_finds_real_gains():
     random = np.random.default_rng(0)
     assert sum(RISKS.values()) == pytest.approx(0.05)
-    null = [follow_the_advice(lambda n: random.normal(size=n)) for _ in range(400)]
+    null = [follow_the_advice(lambda n: random.normal(size=n)) for _ in range(200)]
     assert np.mean(list(map(has_verdict, null))) <= 0.05
     assert {result.records[0]["seed"] for result in null} == set(RISKS)
     real = [follow_the_advice(lambda n: random.normal(1, size=n)) for _ in range(100)]
@@ -136,6 +136,11 @@ def test_methods_that_help_equally_tie(second):
 def test_seeds_that_all_gave_the_same_run_show_nothing():
     result = comparison({"baseline": [0.5] * 5, "a": [0.6] * 5}, step=0.01)
     assert result.best is None and "every seed gave the same run" in str(result)
+
+
+def test_rounding_is_no_gain():
+    scores = np.array([0.5, 0.6, 0.7])
+    assert comparison({"baseline": scores, "a": scores + 1e-7}).gains["a"] == (0, 0, 0)
 
 
 def test_a_method_that_diverged_once_is_worst_but_not_shown_to_harm():

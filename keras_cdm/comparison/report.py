@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 type Record = dict[str, Any]
+ROUNDING = 1e-6  # the share of a score that summing in another order can change
 
 
 def goodness(records: list[Record], sign: int, key: str = "score") -> np.ndarray:
@@ -24,11 +25,11 @@ def goodness(records: list[Record], sign: int, key: str = "score") -> np.ndarray
 
 
 def alike(first: Record, second: Record) -> bool:
-    """Whether two runs differ by no more than the order in which a score was summed."""
+    """Whether two runs differ by no more than rounding."""
     ours, theirs = (
         np.array([run["score"], *run["history"].get("loss", [])]) for run in (first, second)
     )
-    return ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-6, 0, equal_nan=True)
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, ROUNDING, 0, equal_nan=True)
 
 
 class Comparison:
@@ -114,7 +115,8 @@ class Comparison:
     def _differences(self, name: str, other: str, key: str = "score") -> np.ndarray:
         ours, theirs = (goodness(self._runs[row], self._sign, key) for row in (name, other))
         with np.errstate(invalid="ignore"):
-            return ours - theirs
+            rounding = abs(ours - theirs) <= ROUNDING * np.minimum(abs(ours), abs(theirs))
+            return np.where(rounding, 0.0, ours - theirs)
 
     def _gain(self, name: str, other: str) -> Gain:
         differences = self._differences(name, other)

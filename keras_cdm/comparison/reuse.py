@@ -48,6 +48,9 @@ class Pool:
         # A user's own class or function may hold state that neither config nor variables show.
         if "__lambda__" in description or not all(name.startswith("keras") for name in modules):
             return fresh
+        # Building this optimizer ahead of `fit` would give it another start on TensorFlow.
+        if "ScheduleFree" in description:
+            return fresh
         for layer in regularizers_of(fresh):
             layer.changed_factor.assign(layer.factor)
         if not fresh.optimizer.built:
