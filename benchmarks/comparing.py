@@ -28,6 +28,7 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--rows", type=int, default=2048)
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
     options = parser.parse_args(arguments)
     x = np.random.default_rng(0).normal(size=(2 * options.rows, 64)).astype("float32")
     train, held_out = ((rows, rows[:, :10].argmax(axis=1)) for rows in np.split(x, 2))
@@ -47,10 +48,11 @@ def main(arguments: list[str] | None = None) -> None:
         return [record["score"] for record in result.records]
 
     loop(seeds=1)  # the first training in a process pays for imports
-    start = time.perf_counter()
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    start = clock()
     loop()
-    middle = time.perf_counter()
-    scores, end = compare(), time.perf_counter()
+    middle = clock()
+    scores, end = compare(), clock()
     with mock.patch.object(reuse, "LARGEST", 0):
         agreement = "the same" if compare() == scores else "OTHER"
     print(
