@@ -13,16 +13,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_cdm import backend
 from keras_cdm.callbacks import FactorScheduler, regularizers_of
-from keras_cdm.comparison.arrays import to_numpy
+from keras_cdm.comparison.arrays import Arrays, to_numpy
 from keras_cdm.comparison.feeds import Feed
 from keras_cdm.comparison.methods import Method
 from keras_cdm.comparison.pipelines import Pipeline
 from keras_cdm.comparison.report import Record
 from keras_cdm.comparison.reuse import LARGEST, Pool
 from keras_cdm.comparison.scoring import Scorer
-from keras_cdm.comparison.starts import Builder
+from keras_cdm.comparison.starts import Builder, set_seed
 from keras_cdm.penalty_log import IdlePenaltyWarning
 
 
@@ -42,9 +41,10 @@ class Runner:
 
     def run(self, method: Method, seed: int) -> Record:
         self.train.begin_epoch(0)
-        model = self.pool.like(self.builder.make(method, seed, self.train), method.family)
+        model = self.builder.make(method, seed, self.train, self._is_light(method))
+        model = self.pool.like(model, method.family)
         clock = _Clock(self.train, seed)
-        history = self._fit(model, seed, clock)
+        history = self._fit(model, clock, self._is_light(method))
         score = self.scorer(model, self.validation)
         broken = any(np.isnan(weight.numpy()).any() for weight in model.trainable_weights)
         record = {
@@ -65,7 +65,12 @@ class Runner:
             gc.collect()  # models hold cycles, and the next one needs their memory
         return record
 
-    def _fit(self, model: keras.Model, seed: int, clock: _Clock) -> dict[str, Any]:
+    def _is_light(self, method: Method) -> bool:
+        """Whether TensorFlow's seed is idle: Keras's own layers and these batches never use it."""
+        direct = isinstance(self.train, Arrays) and self.train.batched
+        return direct and method.family in self.pool.kept
+
+    def _fit(self, model: keras.Model, clock: _Clock, lightly: bool) -> dict[str, Any]:
         train, validation = self.train, self.validation
         arguments = {**self.fit_arguments, **train.arguments(), "steps_per_epoch": train.steps}
         if train.batched:
@@ -80,7 +85,7 @@ class Runner:
             arguments["validation_steps"] = validation.steps
         # The epoch's batches are drawn last, as the user's callbacks may steer the pipeline.
         last = keras.callbacks.LambdaCallback(on_epoch_begin=clock.start_epoch)
-        keras.utils.set_random_seed(seed)
+        set_seed(clock.seed, lightly and not callbacks)
         with warnings.catch_warnings():
             if len(regularizers) == 1:  # no graph showed that it is idle, or it had been refused
                 warnings.simplefilter("error", IdlePenaltyWarning)
@@ -108,7 +113,8 @@ class _Clock(keras.callbacks.Callback):
 
     def __init__(self, feed: Feed, seed: int) -> None:
         super().__init__()
-        self.feed, self.seeds, self.seconds = feed, random.Random(seed), list[float]()
+        self.feed, self.seed, self.seconds = feed, seed, list[float]()
+        self.seeds = random.Random(seed)
         self.start: float | None = None
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -131,7 +137,4 @@ class _Clock(keras.callbacks.Callback):
 
     def _reseed(self) -> None:
         """Only some runs draw random numbers to record an epoch, or to look at a first batch."""
-        seed = self.seeds.getrandbits(32)
-        random.seed(seed)
-        np.random.seed(seed)
-        backend.seed_loaders(seed)
+        set_seed(self.seeds.getrandbits(32), lightly=True)

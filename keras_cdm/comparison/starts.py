@@ -1,6 +1,7 @@
 """Makes each run's model, so that all runs of a seed start alike whatever `build` shares."""
 
 import contextlib
+import random
 import re
 import weakref
 from collections import Counter
@@ -8,8 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 
 import keras_cdm
+from keras_cdm import backend
 from keras_cdm.callbacks import regularizers_of
 from keras_cdm.comparison.feeds import Feed
 from keras_cdm.comparison.methods import Method, compile_arguments, scale_rate
@@ -25,10 +28,12 @@ class Builder:
         self.made = weakref.WeakValueDictionary[int, Any]()  # the parts of earlier models
         self.shared: dict[int, tuple[keras.Variable, Any]] = {}  # each with its first value
 
-    def make(self, method: Method, seed: int, train: Feed | None = None) -> keras.Model:
+    def make(
+        self, method: Method, seed: int, train: Feed | None = None, lightly: bool = False
+    ) -> keras.Model:
         """A new model for the method. `fit_head` reads `train`, and is skipped without it."""
         self.restore()
-        keras.utils.set_random_seed(seed)
+        set_seed(seed, lightly)
         baseline = self.build()
         if not (isinstance(baseline, keras.Model) and baseline.compiled and baseline.optimizer):
             raise ValueError(
@@ -85,6 +90,15 @@ class Builder:
                 )
             self.shared.setdefault(id(part), (part, part.numpy()))
         self.made.update({id(part): part for part in parts})
+
+
+def set_seed(seed: int, lightly: bool) -> None:
+    """Setting TensorFlow's seed makes it optimise every graph again, so `lightly` does not."""
+    if not lightly:
+        keras.utils.set_random_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    backend.seed_loaders(seed)
 
 
 def is_trained(optimizer: keras.Optimizer) -> bool:

@@ -149,8 +149,9 @@ def _try_out(
     configs, left_out = {}, dict[str, list[str]]()
     for method in methods:
         try:
-            builder.make(method, 0, train)
-            model = builder.make(method, 0)  # a second one shows what they share
+            model = builder.make(method, 0, train, lightly=True)
+            if method.call.startswith("methods"):  # a second model shows what the user's shares
+                builder.make(method, 0, lightly=True)
             # A subclassed model's config does not hold those of its layers.
             plain = graphs.has_graph(getattr(model, "original", model))
             layers = [layer for _, layer in graphs.walk(model) if not plain]
