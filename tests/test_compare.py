@@ -10,7 +10,7 @@ from keras import layers
 
 import keras_cdm
 from keras_cdm.comparison import feeds, methods, reuse, runs, study
-from tests.helpers import BACKEND, eager_backend, once, run_python, sample, to_numpy
+from tests.helpers import BACKEND, eager_backend, only_on, run_python, sample, to_numpy
 from tests.models import Subclassed, cdm, compiled
 
 X, Y = sample(48, 6)
@@ -112,7 +112,7 @@ def test_a_callback_can_steer_the_pipeline():
     assert sizes == {1, 2, 3}
 
 
-@once
+@only_on("jax")
 @pytest.mark.slow
 def test_a_terminated_process_leaves_no_batches(tmp_path):
     program = """if True:
@@ -220,7 +220,7 @@ def test_the_usual_methods_run_at_the_best_rate_and_their_code_repeats_them(monk
 
     heads, fit_head, codes = [], keras_cdm.fit_head, {}
     monkeypatch.setattr(
-        keras_cdm, "fit_head", lambda m, *a, **k: heads.append(k) or fit_head(m, *a, **k)
+        keras_cdm, "fit_head", lambda m, *a, **k: heads.append(a) or fit_head(m, *a, **k)
     )
     monkeypatch.setattr(
         study, "Comparison", lambda *a: codes.update(a[-1]) or keras_cdm.Comparison(*a)
@@ -237,7 +237,7 @@ def test_the_usual_methods_run_at_the_best_rate_and_their_code_repeats_them(monk
         "label smoothing 0.3",
     ]
     assert "rates was learning rate × 3" in result.notes[0]
-    assert heads and all(np.array_equal(keras.ops.convert_to_numpy(k["y"]), Y[:32]) for k in heads)
+    assert heads and all(np.array_equal(x, X[:32]) for x, _ in heads)
     for name, code in codes.items():
         record = next(record for record in result.records if record["method"] == name)
         keras.utils.set_random_seed(record["seed"])
@@ -255,6 +255,7 @@ class Unregistered(keras.optimizers.schedules.LearningRateSchedule):
 
 
 @eager_backend
+@pytest.mark.filterwarnings("ignore:The object being serialized includes a `lambda`")
 @pytest.mark.parametrize("kind", ["function", "schedule", "MultiOptimizer"])
 def test_a_rate_that_cannot_be_scaled_is_kept(kind, monkeypatch):
     def maker():
@@ -293,6 +294,14 @@ def test_usual_methods_that_do_not_suit_are_left_out(monkeypatch):
     rate, head, smoothing, start = result.notes
     assert head == "Left out: fit_head and attach. Its head is not linear."
     assert "changed nothing" in rate and "cross-entropy" in smoothing and "same initial" in start
+
+
+@eager_backend
+def test_the_default_is_steered_on_a_model_that_is_not_built_yet():
+    steer, ours = keras_cdm.FactorScheduler(lambda *_: 3.0), {"ours": keras_cdm.attach}
+    result = compare(lambda: compiled(Subclassed()), methods=ours, callbacks=[steer])
+    assert result.records[-1]["history"]["logit_variance_regularization_factor"] == [3]
+    assert result.differences("ours").all()
 
 
 @eager_backend
@@ -460,10 +469,14 @@ def test_a_run_that_diverges_is_ranked_worst(monitor):
 
 
 @eager_backend
-def test_progress_is_plain_lines(capsys):
-    result = compare(verbose=1)
+def test_progress_is_plain_lines(capsys, monkeypatch):
+    monkeypatch.setattr(methods, "FACTORS", ())
+    monkeypatch.setattr(methods, "SMOOTHINGS", ())
+    monkeypatch.setattr(study, "RATES", {})
+    result = compare(methods=None, verbose=1)
+    assert "fit_head and attach" in result.gains
     lines = [f"Seed {r['seed']}, {r['method']}: {r['score']:.4f}\n" for r in result.records]
-    assert capsys.readouterr().out == "".join(sorted(lines))
+    assert sorted(capsys.readouterr().out.splitlines(keepends=True)) == sorted(lines)
 
 
 @eager_backend

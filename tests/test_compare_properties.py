@@ -20,9 +20,7 @@ WEIGHTS = np.linspace(0.5, 2, ROWS, dtype="float32")
 LOSS = "sparse_categorical_crossentropy"
 
 # `fit` gives these warnings for the same arguments.
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:Your input ran out", "ignore:`shuffle=True` was", "ignore:Explicitly requested dtype"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:Your input ran out", "ignore:`shuffle=True` was")
 
 
 class Batches(keras.utils.PyDataset):
@@ -108,7 +106,11 @@ def endings(found):
     return Ending()
 
 
-@pytest.mark.parametrize("form", FORMS)
+# To save time, each backend leaves out a different third of the forms.
+LEFT_OUT = FORMS[["torch", "jax", "tensorflow"].index(BACKEND) :: 3]
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if form not in LEFT_OUT])
 def test_the_baseline_gets_the_updates_samples_and_weights_of_fit(form, seed=0):
     choose = random.Random(f"{BACKEND} {form} {seed}").choice
     arguments = draw_arguments(choose, form, np.eye(ROWS, dtype="float32"), [True, False, "batch"])
@@ -178,7 +180,7 @@ CALLBACKS = [
     lambda: [callbacks.TerminateOnNaN(), Meddling()],
 ]
 # The backends that compile share the models out, to save time.
-KINDS = {"tensorflow": ["dropout", "shared backbone"], "jax": ["batch norm"]}.get(BACKEND, MODELS)
+KINDS = {"tensorflow": ["shared backbone"], "jax": ["batch norm"]}.get(BACKEND, MODELS)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -11,9 +11,9 @@ from keras_cdm import Comparison
 from keras_cdm.comparison import study
 from keras_cdm.comparison.intervals import RISKS, paired_gain, seeds_needed
 from keras_cdm.comparison.methods import UNCHANGED, given
-from tests.helpers import eager_backend
+from tests.helpers import only_on
 
-pytestmark = eager_backend
+pytestmark = only_on("jax")  # nothing here depends on the backend
 
 
 def records(scores, first_seed=0, test=None):

@@ -76,7 +76,3 @@ def count(data: Any) -> int:
     if len(sizes) != 1:
         raise ValueError(f"Expected arrays of one length. Received lengths: {sorted(sizes)}")
     return sizes.pop()
-
-
-def to_numpy(array: Any) -> np.ndarray:
-    return np.asarray(keras.ops.convert_to_numpy(array) if keras.ops.is_tensor(array) else array)

@@ -10,8 +10,9 @@ import keras
 import numpy as np
 
 from keras_cdm import graphs
-from keras_cdm.comparison.arrays import Arrays, count, map_arrays, to_numpy
+from keras_cdm.comparison.arrays import Arrays, count, map_arrays
 from keras_cdm.comparison.pipelines import Pipeline
+from keras_cdm.samples import to_numpy
 
 type Feed = Arrays | Pipeline
 # A recording may take this share of the free disk, up to this many bytes.
@@ -33,7 +34,7 @@ def open_feeds(
         free = shutil.disk_usage(directory or tempfile.gettempdir()).free
         room = min(DISK_BYTES, DISK_SHARE * free) / max(epochs, 1)
         # The file has no name, so it goes with the process, however that ends.
-        file = files.enter_context(tempfile.TemporaryFile(dir=directory))
+        file = files.enter_context(tempfile.TemporaryFile(dir=directory))  # noqa: SIM115
         return Pipeline(
             data, math.ceil(steps / group) * group if steps else None, shuffle, file, room
         )

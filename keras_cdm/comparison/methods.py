@@ -25,14 +25,14 @@ class Method(NamedTuple):
     family: str  # methods of one family differ in numbers alone, and can share compiled code
     call: str = ""  # `apply`, as the user would write it
     rate: float = 1.0  # times the baseline's learning rate
-    head: bool = False  # whether `fit_head` comes first
+    head: str = ""  # the data of `fit_head`, if that comes first
     optional: bool = False  # whether it is left out where it does not suit the model
 
     @property
     def code(self) -> str:
         steps = {
             "model = build()": True,
-            "keras_cdm.fit_head(model, x_train, y_train)": self.head,
+            f"keras_cdm.fit_head(model, {self.head})": self.head,
             f"model = {self.call}": self.call,
             f"keras_cdm.comparison.scale_rate(model, {self.rate:.4g})": self.rate != 1,
         }
@@ -58,8 +58,8 @@ def given(name: Any, method: Any) -> Method:
     return Method(name, method, name, f"methods[{name!r}](model)")
 
 
-def usual(model: keras.Model) -> list[Method]:
-    """What is tried when the user names no methods."""
+def usual(model: keras.Model, data: str) -> list[Method]:
+    """What is tried when the user names no methods. `data` is how their code names the data."""
     if len(getattr(model, "outputs", None) or []) > 1:
         raise ValueError(
             "A model with several outputs needs `methods`, such as "
@@ -74,7 +74,7 @@ def usual(model: keras.Model) -> list[Method]:
     # Keras would number the layer's name, and so its logs, by how many the process has made.
     paper = given("CDMRegularization", CDMRegularization(name="cdm_regularization"))
     call = "keras_cdm.attach(model, keras_cdm.CDMRegularization())"
-    others = [head._replace(head=True), paper._replace(call=call)]
+    others = [head._replace(head=data), paper._replace(call=call)]
     for amount in SMOOTHINGS:
         name, call = f"label smoothing {amount}", f"keras_cdm.comparison.smooth(model, {amount})"
         others.append(Method(name, functools.partial(smooth, amount=amount), name, call))

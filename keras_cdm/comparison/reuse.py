@@ -69,4 +69,6 @@ class Pool:
 
 def _without_variables(description: str) -> str:
     """Compiled code reads a plain learning rate and a regularizer's factor from variables."""
-    return re.sub(r'"learning_rate": [\d.e-]+|"factor": [\d.e-]+(?=, "data_f)', "", description)
+    return re.sub(
+        r'"learning_rate": [\d.e-]+|"factor": [\d.e-]+(?=, "(data_f|past_n))', "", description
+    )

@@ -14,7 +14,7 @@ import keras
 import numpy as np
 
 from keras_cdm.callbacks import FactorScheduler, regularizers_of
-from keras_cdm.comparison.arrays import Arrays, to_numpy
+from keras_cdm.comparison.arrays import Arrays
 from keras_cdm.comparison.feeds import Feed
 from keras_cdm.comparison.methods import Method
 from keras_cdm.comparison.pipelines import Pipeline
@@ -23,6 +23,7 @@ from keras_cdm.comparison.reuse import LARGEST, Pool
 from keras_cdm.comparison.scoring import Scorer
 from keras_cdm.comparison.starts import Builder, set_seed
 from keras_cdm.penalty_log import IdlePenaltyWarning
+from keras_cdm.samples import to_numpy
 
 
 @dataclass
@@ -77,7 +78,7 @@ class Runner:
             arguments["shuffle"] = False  # the feed does that
         callbacks = _copies(arguments.pop("callbacks"), [p.source for p in self.pipelines])
         regularizers = set(regularizers_of(model))
-        if not regularizers:
+        if not regularizers and getattr(model, "pending_factor", None) is None:
             callbacks = [each for each in callbacks if not isinstance(each, FactorScheduler)]
         if callbacks:  # otherwise nothing reads the validation logs
             arguments["validation_data"] = validation.packed()
@@ -87,7 +88,7 @@ class Runner:
         last = keras.callbacks.LambdaCallback(on_epoch_begin=clock.start_epoch)
         set_seed(clock.seed, lightly and not callbacks)
         with warnings.catch_warnings():
-            if len(regularizers) == 1:  # no graph showed that it is idle, or it had been refused
+            if len(regularizers) < 2:  # without a graph, only training shows that it is idle
                 warnings.simplefilter("error", IdlePenaltyWarning)
             elif getattr(model, "frozen_sites", None):
                 warnings.simplefilter("ignore", IdlePenaltyWarning)

@@ -1,6 +1,7 @@
 """Makes each run's model, so that all runs of a seed start alike whatever `build` shares."""
 
 import contextlib
+import io
 import random
 import re
 import weakref
@@ -46,7 +47,11 @@ class Builder:
         if method.head and train:
             if isinstance(train, Pipeline) and train.limit:
                 raise ValueError("With `steps_per_epoch`, an epoch is not one pass over the data.")
-            keras_cdm.fit_head(baseline, **train.arguments())
+            x, y, weights = (
+                (train.packed(), None, None) if isinstance(train, Pipeline) else train.data
+            )
+            with contextlib.redirect_stdout(io.StringIO()):  # it shows a progress bar
+                keras_cdm.fit_head(baseline, x, y, sample_weight=weights)
         model = method.apply(baseline)
         if getattr(model, "original", None) is baseline and not model.compiled:
             keras.Model.compile(model, **compile_arguments(baseline))

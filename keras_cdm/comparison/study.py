@@ -73,7 +73,9 @@ def compare(
     baseline = builder.make(UNCHANGED, 0)
     same_start = _same_weights(baseline, builder.make(UNCHANGED, 1))
     trained = is_trained(baseline.optimizer)
-    candidates = usual(baseline) if methods is None else [given(*m) for m in methods.items()]
+    data = "x_train" + ", y_train" * (y is not None)
+    data += ", sample_weight=sample_weight" * (fit_arguments.get("sample_weight") is not None)
+    candidates = usual(baseline, data) if methods is None else [given(*m) for m in methods.items()]
     rates = [UNCHANGED._replace(name=name, rate=r, optional=True) for name, r in RATES.items()]
     rates = rates if methods is None else []
 
