@@ -29,6 +29,7 @@ class Batches(keras.utils.PyDataset):
     def __init__(self, arrays, endless=False, **kwargs):
         super().__init__(**kwargs)
         self.arrays, self.endless = arrays, endless
+        self.moves = not (endless or kwargs)
 
     @property
     def num_batches(self):
@@ -38,7 +39,7 @@ class Batches(keras.utils.PyDataset):
         return tuple(array[index % 6 * SIZE :][:SIZE] for array in self.arrays)
 
     def on_epoch_end(self):
-        if self.workers == 1 and not self.endless:
+        if self.moves:
             self.arrays = [np.roll(array, 1, axis=0) for array in self.arrays]
 
 
@@ -96,6 +97,13 @@ def draw_arguments(choose, form, x, shuffles):
     return lambda: {"x": ARRAYS[form](x), "y": Y, **options}
 
 
+def for_fit(arguments):
+    """Keras's workers repeat and skip batches, by their timing, when an epoch ends early."""
+    if isinstance(arguments["x"], Batches):
+        arguments["x"].workers = 1
+    return arguments
+
+
 def endings(found):
     """A callback that notes how each run ends. Its copies share `found`."""
 
@@ -106,11 +114,11 @@ def endings(found):
     return Ending()
 
 
-# To save time, each backend leaves out a different third of the forms.
-LEFT_OUT = FORMS[["torch", "jax", "tensorflow"].index(BACKEND) :: 3]
+# The backends share the forms out, to save time.
+SHARE = {"tensorflow": FORMS[::2], "jax": FORMS[1:-1:2], "torch": FORMS[2::3]}[BACKEND]
 
 
-@pytest.mark.parametrize("form", [form for form in FORMS if form not in LEFT_OUT])
+@pytest.mark.parametrize("form", SHARE)
 def test_the_baseline_gets_the_updates_samples_and_weights_of_fit(form, seed=0):
     choose = random.Random(f"{BACKEND} {form} {seed}").choice
     arguments = draw_arguments(choose, form, np.eye(ROWS, dtype="float32"), [True, False, "batch"])
@@ -133,7 +141,7 @@ def test_the_baseline_gets_the_updates_samples_and_weights_of_fit(form, seed=0):
         return model
 
     found, same = [], {"same": lambda model: model}
-    tally().fit(**arguments(), callbacks=[endings(found)], verbose=0)
+    tally().fit(**for_fit(arguments()), callbacks=[endings(found)], verbose=0)
     study = {"methods": same, "seeds": 2, "monitor": "mean_absolute_error", "verbose": 0}
     keras_cdm.compare(tally, **arguments(), callbacks=[endings(found)], **study)
     (updates, (totals,)), *runs = found
@@ -205,7 +213,7 @@ def test_the_baseline_is_fit_and_idle_methods_gain_nothing(kind, seed=0):
     result = keras_cdm.compare(build, **arguments(), **steered, methods=methods, seeds=2)
     assert result.gains["same"] == result.gains["idle"] == (0, 0, 0)
     keras.utils.set_random_seed(0)
-    build().fit(**arguments(), **steered)
+    build().fit(**for_fit(arguments()), **steered)
 
     # Accuracy is too coarse to show a small difference.
     runs = [np.concatenate([weight.ravel() for weight in weights]) for _, weights in found]

@@ -78,7 +78,7 @@ def test_equal_methods_seldom_get_a_verdict(seeds, methods, noise):
 def test_following_the_advice_keeps_false_verdicts_rare_and_finds_real_gains():
     random = np.random.default_rng(0)
     assert sum(RISKS.values()) == pytest.approx(0.05)
-    null = [follow_the_advice(lambda n: random.normal(size=n)) for _ in range(200)]
+    null = [follow_the_advice(lambda n: random.normal(size=n)) for _ in range(400)]
     assert np.mean(list(map(has_verdict, null))) <= 0.05
     assert {result.records[0]["seed"] for result in null} == set(RISKS)
     real = [follow_the_advice(lambda n: random.normal(1, size=n)) for _ in range(100)]
