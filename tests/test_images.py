@@ -9,6 +9,7 @@ import sys
 import tempfile
 import unicodedata
 
+import cv2
 import keras
 import numpy as np
 import pytest
@@ -77,6 +78,20 @@ def test_a_given_split_is_used(train, val, tmp_path):
 
 
 @once
+def test_validation_is_preferred_to_test_however_they_are_spelled(tmp_path):
+    for count, name in enumerate(["valid_set", "test", "train"], 1):
+        write(tmp_path / name, "ab", count)
+    (*_, held_y), _ = contents(tmp_path)
+    assert len(held_y) == 2
+
+
+@once
+def test_a_training_split_among_other_folders(tmp_path):
+    write(tmp_path / "photos" / "train"), write(tmp_path / "photos", ["docs", "logos", "plots"], 1)
+    assert_same(tmp_path / "photos", tmp_path)
+
+
+@once
 def test_other_splits_are_passed_over_aloud(tmp_path, capsys):
     for count, name in enumerate(["val", "test", "extra", "train_old", "train"], 1):
         write(tmp_path / name, "ab", count)
@@ -103,6 +118,8 @@ def test_a_training_split_with_no_labelled_one_beside_it(beside, tmp_path):
         "train test1",
         "training_set/a test_set/a",
         "data/train/a data/train/b data/test/a data/test/b figures",
+        "a b c val/a val/b val/c",
+        "flowers/a flowers/b flowers/flowers/a flowers/flowers/b",
     ],
 )
 def test_splits_never_become_classes(folders, tmp_path):
@@ -113,7 +130,15 @@ def test_splits_never_become_classes(folders, tmp_path):
 @once
 @pytest.mark.parametrize(
     "folders",
-    ["$1 $5", "a/images b/images", "bullet_train car test_tube van", "a/x a/misc b/y b/misc"],
+    [
+        "$1 $5",
+        "a/images b/images",
+        "bullet_train car test_tube van",
+        "a/x a/misc b/y b/misc",
+        "bus car van train/steam train/diesel",
+        "golf/1 golf/2 polo/3 polo/4 weight_training/5 weight_training/6 yoga/7",
+        "cat/cat cat/dog_and_cat dog",
+    ],
 )
 def test_classes_that_look_like_something_else(folders, tmp_path):
     names = contents(write(tmp_path, folders.split(), 2))[1]
@@ -279,6 +304,32 @@ def test_images_that_would_be_black_are_refused(first, second, cause, tmp_path):
 
 
 @once
+def test_one_dark_frame_among_deep_images_is_read_and_named(tmp_path, capsys):
+    for path in write(tmp_path, count=15).glob("*/*"):
+        Image.fromarray((RAMP * 65535).astype("u2")).save(path)
+    Image.fromarray((RAMP * 2570).astype("u2")).save(tmp_path / "train" / "dark.png")
+    (x, _, held_x, _), _ = contents(tmp_path)
+    assert sorted(image.max() for image in (*x, *held_x)) == [10] + [255] * 30
+    assert "dark.png" in capsys.readouterr().out
+
+
+@once
+def test_floats_that_overshoot_one_stay_bright(tmp_path):
+    (_, _, x, _), _ = contents(write_tiffs(tmp_path, *[(RAMP * 1.02).astype("f4")] * 2))
+    np.testing.assert_allclose(x[0, ..., 0], 255 * RAMP, atol=1)
+
+
+@once
+@pytest.mark.parametrize("side", [19, 22, 27, 31, 47, 63])
+def test_the_finest_stripes_alias_little_more_than_in_pillow(side, tmp_path):
+    stripes = np.tile(np.arange(side, dtype="uint8") % 2 * 250, (9, 1))
+    (_, _, x, _), _ = contents(write_tiffs(tmp_path, stripes, stripes.T))
+    pillow = np.asarray(Image.fromarray(stripes).resize((16, 16), Image.Resampling.BILINEAR))
+    remaining = max(x[0, :, 1:-1].std(), x[1, 1:-1].std())
+    assert remaining < pillow[:, 1:-1].std() + stripes.std() / 10
+
+
+@once
 def test_fine_detail_does_not_alias(tmp_path):
     stripes = np.tile(np.array([0, 0, 0, 0, 250], "uint8"), (80, 16))
     (x, *_), _ = contents(write_tiffs(tmp_path, stripes, stripes.T))
@@ -297,6 +348,13 @@ def test_200_megapixels_are_read_and_the_limit_is_stated(tmp_path):
     with pytest.raises(ValueError, match="large.jpg.*limit of 1000000000 pixels"):
         contents(root)
     assert limit == Image.MAX_IMAGE_PIXELS < 2e8
+
+
+@once
+def test_opencv_keeps_its_threads(tmp_path):
+    threads = cv2.getNumThreads()
+    contents(write(tmp_path))
+    assert cv2.getNumThreads() == threads
 
 
 @once
@@ -343,7 +401,7 @@ def test_a_full_disk_says_how_much_room_and_where(when, tmp_path, monkeypatch):
 
 
 @once
-@pytest.mark.parametrize("module", ["pillow_heif", "PIL"])
+@pytest.mark.parametrize("module", ["pillow_heif", "PIL", "cv2"])
 def test_a_missing_library_names_the_extra(module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ModuleNotFoundError, match=rf"{module}.*keras-cdm\[vision\]"):
@@ -372,6 +430,7 @@ def tfds(tmp_path, monkeypatch):
 
 
 @once
+@pytest.mark.vision
 def test_only_names_that_tfds_knows_reach_it(tfds, tmp_path, monkeypatch):
     def load(name, **options):
         raise LookupError(name)
@@ -387,6 +446,7 @@ def test_only_names_that_tfds_knows_reach_it(tfds, tmp_path, monkeypatch):
 
 
 @once
+@pytest.mark.vision
 def test_it_shows_the_classes_of_a_tfds_name(tfds, capsys):
     class Gradients(tfds.core.GeneratorBasedBuilder):
         VERSION = tfds.core.Version("1.0.0")
@@ -405,8 +465,12 @@ def test_it_shows_the_classes_of_a_tfds_name(tfds, capsys):
             for index in range(10):
                 yield index, {"x": np.asarray(picture(0, index)), "y": int(index < 3)}
 
-    (_, y, *_), _ = contents("gradients")
-    assert f"3 classes: a ({sum(y == 0)}), b ({sum(y == 1)}), none (0)" in capsys.readouterr().out
+    (_, y, _, held_y), _ = contents("gradients")
+    assert (len(y), sum(y) + sum(held_y)) == (9, 3)
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        "Read 9 training images from 'gradients', and 1 to validate.",
+        "3 classes: a, b, none",
+    ]
 
 
 def test_batches_train_a_plain_model(tmp_path):
@@ -419,6 +483,7 @@ def test_batches_train_a_plain_model(tmp_path):
     assert run.history["val_loss"][-1] < 0.1
 
 
+@pytest.mark.vision
 def test_batches_train_a_keras_hub_task(tmp_path):
     keras_hub = pytest.importorskip("keras_hub")
     converter = keras_hub.layers.ResNetImageConverter(image_size=(8, 8), scale=1 / 255)

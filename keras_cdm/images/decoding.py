@@ -1,0 +1,85 @@
+"""Turns one image file into a square of 8-bit RGB pixels, as a viewer would show it."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import cv2
+import numpy as np
+import pillow_heif
+from PIL import Image, ImageOps
+
+pillow_heif.register_heif_opener()
+_SUFFIXES = {
+    suffix
+    for suffix, form in Image.registered_extensions().items()
+    if Image.MIME.get(form, "").startswith("image/")
+}
+# Pillow tries the formats in turn, and some are slow to say no, so the common ones go first.
+_FORMATS = sorted(Image.ID, key=lambda form: form not in ("JPEG", "PNG"))
+_MAX_PIXELS = 1_000_000_000  # the largest multi-shot photos have about 400 million
+
+
+def is_image(path: str) -> bool:
+    return os.path.splitext(path)[1].lower() in _SUFFIXES
+
+
+@contextmanager
+def library_settings() -> Iterator[None]:
+    """Change two global settings while our threads decode."""
+    limit, threads = Image.MAX_IMAGE_PIXELS, cv2.getNumThreads()
+    # Pillow refuses images of twice its limit, which by default is below a phone's 200 megapixels.
+    Image.MAX_IMAGE_PIXELS = limit and max(limit, _MAX_PIXELS // 2)
+    cv2.setNumThreads(1)  # its own threads would only compete with ours
+    try:
+        yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = limit
+        cv2.setNumThreads(threads)
+
+
+def decode(path: str, out: np.ndarray) -> float:
+    """Fill `out` with the image. Return the value that became 255 if it had over 8 bits, else 0."""
+    # One read, as threads trade Python's lock at each of the many that Pillow would make.
+    with open(path, "rb", buffering=0) as file:
+        image: Image.Image = Image.open(io.BytesIO(file.read()), formats=_FORMATS)
+    image.draft("RGB", out.shape[:2])  # a large JPEG decodes at a fraction of its size
+    ImageOps.exif_transpose(image, in_place=True)
+    peak = 0.0
+    if image.mode.startswith(("I", "F")):  # `convert` would clip these integers and floats
+        image, peak = _to_8_bits(image)
+    if image.has_transparency_data:
+        image = _on_plain_ground(image.convert("RGBA"))
+    _resize(image if image.mode == "RGB" else image.convert("RGB"), out)
+    return peak
+
+
+def _to_8_bits(image: Image.Image) -> tuple[Image.Image, float]:
+    values = np.asarray(image, "float32")
+    if not np.isfinite(values).all() or values.min() < 0:
+        raise ValueError("it has negative or non-finite values, so save it with 8 bits")
+    peak = float(values.max())
+    return Image.fromarray(np.rint(values / (peak or 1) * 255).astype("uint8")), peak
+
+
+def _on_plain_ground(image: Image.Image) -> Image.Image:
+    """The image on white, or on black if its ink is too pale to show on white."""
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    if np.asarray(on_white).min() < 240:
+        return on_white
+    return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
+
+
+def _resize(image: Image.Image, out: np.ndarray) -> None:
+    """Resize without aliasing, in under half the time of Pillow's `resize`."""
+    size = len(out)
+    # Average whole blocks of pixels, which leaves each side under twice the size.
+    block = max(image.width // size, 1), max(image.height // size, 1)
+    pixels = np.asarray(image if block == (1, 1) else image.reduce(block))
+    # OpenCV's bilinear step has no filter, so blur each side that has yet to shrink. A deviation
+    # of 0.42 of an output pixel is close to that of Pillow's bilinear filter.
+    scale_y, scale_x = pixels.shape[0] / size, pixels.shape[1] / size
+    taps = 3 if scale_x > 1 else 1, 3 if scale_y > 1 else 1
+    pixels = cv2.GaussianBlur(pixels, taps, sigmaX=0.42 * scale_x, sigmaY=0.42 * scale_y)
+    cv2.resize(pixels, (size, size), dst=out, interpolation=cv2.INTER_LINEAR)
