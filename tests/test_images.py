@@ -9,7 +9,6 @@ import sys
 import tempfile
 import unicodedata
 
-import cv2
 import keras
 import numpy as np
 import pytest
@@ -351,13 +350,6 @@ def test_200_megapixels_are_read_and_the_limit_is_stated(tmp_path):
 
 
 @once
-def test_opencv_keeps_its_threads(tmp_path):
-    threads = cv2.getNumThreads()
-    contents(write(tmp_path))
-    assert cv2.getNumThreads() == threads
-
-
-@once
 def test_broken_images_are_named(tmp_path):
     root = write(tmp_path, count=20)
     (root / "train" / "empty.jpg").touch()
@@ -401,7 +393,7 @@ def test_a_full_disk_says_how_much_room_and_where(when, tmp_path, monkeypatch):
 
 
 @once
-@pytest.mark.parametrize("module", ["pillow_heif", "PIL", "cv2"])
+@pytest.mark.parametrize("module", ["pillow_heif", "PIL"])
 def test_a_missing_library_names_the_extra(module, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ModuleNotFoundError, match=rf"{module}.*keras-cdm\[vision\]"):

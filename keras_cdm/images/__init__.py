@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 try:
-    import cv2  # noqa: F401
     import PIL  # noqa: F401
     import pillow_heif  # noqa: F401
 except ModuleNotFoundError as error:

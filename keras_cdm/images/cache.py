@@ -27,7 +27,7 @@ def build(paths: list[str], size: int) -> np.ndarray:
     peaks, problems = [], []
     with (
         _temporary_file(math.prod(shape)) as file,
-        decoding.library_settings(),
+        decoding.large_photos(),
         ThreadPoolExecutor(workers) as pool,
     ):
         results = pool.map(_decode_task, tasks, itertools.repeat(size), buffersize=2 * workers)

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import cv2
 import numpy as np
 import pillow_heif
 from PIL import Image, ImageOps
@@ -26,17 +25,14 @@ def is_image(path: str) -> bool:
 
 
 @contextmanager
-def library_settings() -> Iterator[None]:
-    """Change two global settings while our threads decode."""
-    limit, threads = Image.MAX_IMAGE_PIXELS, cv2.getNumThreads()
-    # Pillow refuses images of twice its limit, which by default is below a phone's 200 megapixels.
+def large_photos() -> Iterator[None]:
+    """Pillow refuses images of twice its global limit, which is below a phone's 200 megapixels."""
+    limit = Image.MAX_IMAGE_PIXELS
     Image.MAX_IMAGE_PIXELS = limit and max(limit, _MAX_PIXELS // 2)
-    cv2.setNumThreads(1)  # its own threads would only compete with ours
     try:
         yield
     finally:
         Image.MAX_IMAGE_PIXELS = limit
-        cv2.setNumThreads(threads)
 
 
 def decode(path: str, out: np.ndarray) -> float:
@@ -51,7 +47,8 @@ def decode(path: str, out: np.ndarray) -> float:
         image, peak = _to_8_bits(image)
     if image.has_transparency_data:
         image = _on_plain_ground(image.convert("RGBA"))
-    _resize(image if image.mode == "RGB" else image.convert("RGB"), out)
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    out[:] = image.resize(out.shape[:2], Image.Resampling.BILINEAR, reducing_gap=1)
     return peak
 
 
@@ -69,17 +66,3 @@ def _on_plain_ground(image: Image.Image) -> Image.Image:
     if np.asarray(on_white).min() < 240:
         return on_white
     return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
-
-
-def _resize(image: Image.Image, out: np.ndarray) -> None:
-    """Resize without aliasing, in under half the time of Pillow's `resize`."""
-    size = len(out)
-    # Average whole blocks of pixels, which leaves each side under twice the size.
-    block = max(image.width // size, 1), max(image.height // size, 1)
-    pixels = np.asarray(image if block == (1, 1) else image.reduce(block))
-    # OpenCV's bilinear step has no filter, so blur each side that has yet to shrink. A deviation
-    # of 0.42 of an output pixel is close to that of Pillow's bilinear filter.
-    scale_y, scale_x = pixels.shape[0] / size, pixels.shape[1] / size
-    taps = 3 if scale_x > 1 else 1, 3 if scale_y > 1 else 1
-    pixels = cv2.GaussianBlur(pixels, taps, sigmaX=0.42 * scale_x, sigmaY=0.42 * scale_y)
-    cv2.resize(pixels, (size, size), dst=out, interpolation=cv2.INTER_LINEAR)
