@@ -10,18 +10,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks import (
-    accuracy,
-    comparing,
-    data,
-    harm,
-    loading,
-    memory,
-    reproduce,
-    speed,
-    timing,
-    training,
-)
+from benchmarks import data
+from benchmarks.accuracy import harm, small_data
+from benchmarks.paper import reproduce
+from benchmarks.speed import comparing, loading, memory, penalties, timing, training
 from tests.helpers import ROOT, eager_backend, only_on, run_program
 
 
@@ -99,26 +91,28 @@ def photos(tmp_path):
 
 @eager_backend
 def test_accuracy_benchmark(photos, monkeypatch, capsys):
-    task = dataclasses.replace(accuracy.TASKS["caltech101-scratch"], train=8, batch=12, wrong=0.25)
-    network = accuracy.NETWORKS["convnet"]._replace(
+    task = dataclasses.replace(
+        small_data.TASKS["caltech101-scratch"], train=8, batch=12, wrong=0.25
+    )
+    network = small_data.NETWORKS["convnet"]._replace(
         trained=lambda: [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(9)],
         start=(0.01, 1),
     )
-    monkeypatch.setitem(accuracy.NETWORKS, "convnet", network)
+    monkeypatch.setitem(small_data.NETWORKS, "convnet", network)
     names = {"cifar10-scratch": 0.25, "cifar100-scratch": 0.0, "hwu64-wrong": 0.25}
     for name, wrong in names.items():
-        monkeypatch.setitem(accuracy.TASKS, name, dataclasses.replace(task, wrong=wrong))
-    clean, noisy = (accuracy.splits(name, photos) for name in ("cifar100-scratch", "hwu64-wrong"))
+        monkeypatch.setitem(small_data.TASKS, name, dataclasses.replace(task, wrong=wrong))
+    clean, noisy = (small_data.splits(name, photos) for name in ("cifar100-scratch", "hwu64-wrong"))
     assert [(a[1] != b[1]).sum() for a, b in zip(clean, noisy, strict=True)] == [6, 0, 0]
     assert len({image.tobytes() for x, _ in clean for image in x}) == 48
 
     options = ["--data", str(photos), "--output", str(photos), "--tasks"]
-    accuracy.main(["schedules", *options, "cifar10-scratch", "cifar100-scratch"])
+    small_data.main(["schedules", *options, "cifar10-scratch", "cifar100-scratch"])
     with pytest.raises(SystemExit):
-        accuracy.main(["strengths", *options, "cifar100-scratch"])
-    accuracy.main(["strengths", *options, "cifar10-scratch"])
-    accuracy.main(["test", *options, "cifar100-scratch"])
-    accuracy.main(["report", *options[:-1]])
+        small_data.main(["strengths", *options, "cifar100-scratch"])
+    small_data.main(["strengths", *options, "cifar10-scratch"])
+    small_data.main(["test", *options, "cifar100-scratch"])
+    small_data.main(["report", *options[:-1]])
     output = capsys.readouterr().out
     assert "| GCE 0.5 | " in output and re.search(r"On top of smoothing \| [+-]\d", output)
     assert (photos / "accuracy.png").exists()
@@ -171,7 +165,7 @@ def test_loading_benchmark(photos, capsys):
 def test_speed_benchmark(capsys):
     case = "8x2x2x12,2,soft,bfloat16"
     options = ["--penalties", "edm", "--seconds", "0", "--modes", timing.MODES[0]]
-    speed.main(["--cases", case, *options])
+    penalties.main(["--cases", case, *options])
     assert re.search(rf"\| {case} (\| \d+\.\d+ ){{4}}\|", capsys.readouterr().out)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib import pyplot
 
 from benchmarks import tables
-from benchmarks.tasks import DEVELOPMENT, HELD_OUT, TASKS
+from benchmarks.accuracy.tasks import DEVELOPMENT, HELD_OUT, TASKS
 
 OURS, BOTH, SMOOTHING, GCE = "Default", "Default + smoothing", "Label smoothing", "GCE"
 TUNED = "Smoothing, best for each task"

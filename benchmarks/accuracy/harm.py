@@ -2,7 +2,7 @@
 
 Harm is a loss of over 1 point, or 2 of a rare class's recall, that exceeds label smoothing's too.
 
-KERAS_BACKEND=jax python -m benchmarks.harm --data DIR
+KERAS_BACKEND=jax python -m benchmarks.accuracy.harm --data DIR
 """
 
 import argparse
@@ -18,8 +18,9 @@ import numpy as np
 from keras import layers, optimizers
 
 import keras_cdm
-from benchmarks import backbones, networks, rivals, tables
-from benchmarks.hazards import HAZARDS, Hazard, Samples
+from benchmarks import networks, tables
+from benchmarks.accuracy import backbones, rivals
+from benchmarks.accuracy.hazards import HAZARDS, Hazard, Samples
 from keras_cdm import logit_variance, prototypes
 
 DEFAULT, SMOOTHING = "attach(model)", "Label smoothing"

@@ -18,10 +18,10 @@ import keras
 import numpy as np
 
 import keras_cdm
-from benchmarks import rivals, standings
-from benchmarks.backbones import NETWORKS
-from benchmarks.standings import BOTH, GCE, OURS, SMOOTHING
-from benchmarks.tasks import DEVELOPMENT, TASKS, splits
+from benchmarks.accuracy import rivals, standings
+from benchmarks.accuracy.backbones import NETWORKS
+from benchmarks.accuracy.standings import BOTH, GCE, OURS, SMOOTHING
+from benchmarks.accuracy.tasks import DEVELOPMENT, TASKS, splits
 
 
 def ours(model: keras.Model, factor: float) -> keras.Model:

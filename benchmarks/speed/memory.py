@@ -1,6 +1,6 @@
 """Measures each penalty's peak extra memory, forward plus backward, on a CPU under Linux.
 
-MALLOC_MMAP_THRESHOLD_=16384 KERAS_BACKEND=jax python -m benchmarks.memory
+MALLOC_MMAP_THRESHOLD_=16384 KERAS_BACKEND=jax python -m benchmarks.speed.memory
 The variable makes the allocator hand freed arrays back, so that the process's size tracks them.
 """
 
@@ -12,8 +12,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchmarks import tables, timing
-from benchmarks.cases import PENALTIES, Case
+from benchmarks import tables
+from benchmarks.speed import timing
+from benchmarks.speed.cases import PENALTIES, Case
 
 CASES = ["128x2048,10", "1280x2048,10", "128x20480,10", "4096x256,10", "40960x256,10"]
 CASES += ["128x56x56x256,10,bfloat16"]

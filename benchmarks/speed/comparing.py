@@ -1,6 +1,6 @@
 """Times `compare` against the obvious loop, on a small network, and checks that they agree.
 
-KERAS_BACKEND=jax python -m benchmarks.comparing
+KERAS_BACKEND=jax python -m benchmarks.speed.comparing
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Times whole `fit` steps with each regularizer, or with --setup the one-off costs on ResNet50.
 
-KERAS_BACKEND=jax python -m benchmarks.training --networks dense resnet18
+KERAS_BACKEND=jax python -m benchmarks.speed.training --networks dense resnet18
 """
 
 import argparse
@@ -14,7 +14,9 @@ import keras
 import numpy as np
 
 import keras_cdm
-from benchmarks import experiments, networks, tables, timing
+from benchmarks import networks, tables
+from benchmarks.paper import experiments
+from benchmarks.speed import timing
 
 KINDS = ["default", "cdm", "logdet", "decov", "edm"]
 BATCH_SIZE = 128

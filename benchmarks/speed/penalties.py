@@ -1,6 +1,6 @@
 """Times each penalty, forward plus backward, beside other ways to compute it.
 
-KERAS_BACKEND=jax python -m benchmarks.speed
+KERAS_BACKEND=jax python -m benchmarks.speed.penalties
 """
 
 import argparse
@@ -8,8 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from benchmarks import peers, tables, timing
-from benchmarks.cases import PENALTIES, Case
+from benchmarks import tables
+from benchmarks.speed import peers, timing
+from benchmarks.speed.cases import PENALTIES, Case
 
 CASES = ["16x64,4", "128x100,10", "1024x256,10", "4096x512,100", "32x512,10", "128x2048,10"]
 CASES += ["128x2048,1000,soft", "128x7x7x2048,10"]

@@ -1,6 +1,6 @@
 """Reproduces the experiments of Zhang, Liu and Du (Entropy 26(1):7, 2024). Runs resume.
 
-python -m benchmarks.reproduce table2 --only mnist
+python -m benchmarks.paper.reproduce table2 --only mnist
 """
 
 import argparse
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from matplotlib import pyplot
 
-from benchmarks import data, experiments, tables
-from benchmarks.experiments import Task
+from benchmarks import data, tables
+from benchmarks.paper import experiments
+from benchmarks.paper.experiments import Task
 
 # The paper gives no epoch counts; these are ours.
 MNIST = Task("mnist", "dense", 5, image_size=28, test_noise=0.2, monitor_every=100)

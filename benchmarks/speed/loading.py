@@ -1,4 +1,4 @@
-"""Times the examples' image loader beside Keras's: python -m benchmarks.loading FOLDER"""
+"""Times the examples' image loader beside Keras's: python -m benchmarks.speed.loading FOLDER"""
 
 import argparse
 import contextlib

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import data, tasks
+from benchmarks import data
+from benchmarks.accuracy import tasks
 
 Samples = tuple[np.ndarray, np.ndarray]
 Source = Callable[[Path, str], Samples]  # from the data folder, and "train" or "test"

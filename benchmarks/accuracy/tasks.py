@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import backbones, data
+from benchmarks import data
+from benchmarks.accuracy import backbones
 
 
 @dataclass(frozen=True)

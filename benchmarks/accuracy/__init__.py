@@ -1,0 +1,1 @@
+"""What does the default gain, and where does it do harm?"""
