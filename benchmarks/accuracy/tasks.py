@@ -6,6 +6,7 @@ shaped a change to the formula, they are development tasks, and others must take
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -57,15 +58,15 @@ TASKS = DEVELOPMENT | HELD_OUT
 Samples = tuple[np.ndarray, np.ndarray]
 
 
-def splits(name: str, folder: Path, task: Task | None = None) -> list[Samples]:
-    """Training, validation and test samples, after the network's frozen part. They are cached."""
+def splits(name: str, folder: Path, task: Task | None = None, prepare: Any = None) -> list[Samples]:
+    """Training, validation and test samples, after `prepare` or else the network's frozen part."""
     task, path = task or TASKS[name], folder / "cache" / f"{name}.npz"
     if not path.exists() or np.load(path)["task"] != repr(task):
         path.parent.mkdir(exist_ok=True)
         samples, y = _read(task.dataset, folder)
         chosen = _draw(task, y)
         rows = np.concatenate(chosen)
-        x = backbones.NETWORKS[task.network].frozen(samples[rows]).astype("float32")
+        x = (prepare or backbones.NETWORKS[task.network].frozen)(samples[rows])
         np.savez(path, x=x, y=y[rows], sizes=list(map(len, chosen)), task=repr(task))
     saved = np.load(path)
     x, y = (np.split(saved[key], np.cumsum(saved["sizes"])[:2]) for key in "xy")
@@ -84,6 +85,10 @@ def _read(dataset: str, folder: Path) -> Samples:
             [line for part in parts for line in (part / file).read_text("utf-8").splitlines()]
             for file in ("seq.in", "label")
         )
+    elif dataset == "grocery":
+        lines = [(root / f"{part}.txt").read_text().splitlines() for part in ("train", "test")]
+        rows = [line.split(", ") for part in lines for line in part]
+        samples, names = [str(root / row[0]) for row in rows], [row[1] for row in rows]
     else:
         root = root if dataset == "caltech101" else root / "train"
         classes = sorted(set(root.glob("*/")) - {root / "BACKGROUND_Google"})

@@ -1,0 +1,144 @@
+"""Fine-tunes whole pretrained networks. Run the stages in order; each resumes.
+
+tune    finds each task's best baseline, and each rival's best strength, on validation data
+test    runs every method with three paired seeds, and scores it on test data
+time    times the steps and `fit_head`. It needs a quiet machine
+report  prints the tables, and draws the plot
+"""
+
+import argparse
+import json
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import keras_cdm
+from benchmarks.accuracy import finetuning_report
+from benchmarks.accuracy.finetuning_report import BASELINE, BOTH, CONTRASTIVE, SMOOTHING
+from benchmarks.accuracy.pretrained import DEVELOPMENT, HELD_OUT, TASKS, Task
+from benchmarks.accuracy.runs import STAGES, Bench, Run
+
+SEEDS = range(3)
+ENOUGH = 0.3  # the points that twice the steps must add
+
+
+def neighbours(run: Run, task: Task) -> Iterator[Run]:
+    """Runs that differ in one setting of the phases that this one has."""
+    for rate, steps in [("rate", "steps"), ("head_rate", "head_steps")]:
+        if length := getattr(run, steps):
+            if run.steps == 0 or rate == "rate":  # the head's rate is tuned on the head alone
+                for change in (10**0.5, 10**-0.5):
+                    yield run._replace(**{rate: on_grid(getattr(run, rate) * change)})
+            if steps == "steps" and task.network.startswith("resnet"):
+                yield run._replace(frozen_norms=not run.frozen_norms)
+            for other in (2 * length, length // 2):
+                if STAGES <= other <= task.longest:
+                    yield run._replace(**{steps: other})
+
+
+def on_grid(rate: float) -> float:
+    """The nearest of …, 0.001, 0.003, 0.01, …"""
+    grid = [float(f"{digit}e{power}") for power in range(-8, 2) for digit in (1, 3)]
+    return min(grid, key=lambda point: max(point / rate, rate / point))
+
+
+def climb(bench: Bench, run: Run) -> Run:
+    """Move to a better neighbour until there is none. Of equal runs, the shorter is better."""
+
+    def merit(run: Run) -> float:
+        return bench.score(run) - ENOUGH * (run.steps.bit_length() + run.head_steps.bit_length())
+
+    while better := next((x for x in neighbours(run, bench.task) if merit(x) > merit(run)), None):
+        run = better
+    return run
+
+
+def tune(bench: Bench) -> dict[str, Any]:
+    plain = climb(bench, Run(bench.task.rate, 200))
+    head = climb(bench, Run(head_rate=0.01, head_steps=200))
+    second = {"rate": on_grid(plain.rate / 3), "steps": 200, "frozen_norms": plain.frozen_norms}
+    two_phases = climb(bench, head._replace(**second))
+    baseline = max(plain, two_phases, key=bench.score)
+    smoothed = [baseline._replace(smoothing=amount) for amount in (0.05, 0.15, 0.3)]
+    contrastive = [baseline._replace(penalty="contrastive", factor=x) for x in (0.1, 0.4, 1.6)]
+    runs = {
+        "Plain": plain,
+        "Two phases": two_phases,
+        BASELINE: baseline,
+        SMOOTHING: max(smoothed, key=bench.score),
+        CONTRASTIVE: max(contrastive, key=bench.score),
+    }
+    return {name: run._asdict() for name, run in runs.items()}
+
+
+def test(bench: Bench) -> dict[str, Any]:
+    """Ours take the baseline's settings as they are. `fit_head` replaces the head's phase."""
+    tuned = json.loads(bench.path.with_name("tune.json").read_text())
+    runs = {name: Run(**tuned[name]) for name in (BASELINE, SMOOTHING, CONTRASTIVE)}
+    baseline = runs[BASELINE]
+    headed = baseline._replace(fit_head=True, head_rate=0.0, head_steps=0)
+    runs[BOTH] = both = headed._replace(penalty="attach")
+    runs["fit_head"] = headed
+    runs["attach"] = baseline._replace(penalty="attach")
+    runs["CDMRegularization"] = baseline._replace(penalty="cdm")
+
+    def scored(run: Run) -> dict[str, Any]:
+        return {"run": run._asdict(), "scores": [bench.score(run, seed, "test") for seed in SEEDS]}
+
+    def shorter(run: Run, times: int) -> Run:
+        steps, head_steps = (x and max(STAGES, x // times) for x in (run.steps, run.head_steps))
+        return run._replace(steps=steps, head_steps=head_steps)
+
+    ladders = {
+        BASELINE: [shorter(baseline, times) for times in (4, 2, 1)],
+        BOTH: [both._replace(steps=0), *(shorter(both, times) for times in (16, 8, 4, 2, 1))],
+    }
+    return {
+        "methods": {name: scored(run) for name, run in runs.items()},
+        "ladders": {name: list(map(scored, dict.fromkeys(x))) for name, x in ladders.items()},
+    }
+
+
+def clock(bench: Bench) -> dict[str, Any]:
+    """Seconds for `fit_head`, and for one step of each kind, once it is compiled."""
+    run = Run(**json.loads(bench.path.with_name("tune.json").read_text())[BASELINE])
+    run = run._replace(steps=STAGES, head_rate=0.01, head_steps=STAGES)
+    kinds: dict[str, Callable[[], None]] = {
+        "head": lambda: bench.train(run._replace(frozen_norms=False), 0, head_alone=True),
+        "none": lambda: bench.train(run, 0),
+        "attach": lambda: bench.train(run._replace(penalty="attach"), 0),
+    }
+    seconds = {}
+    for name, train in kinds.items():
+        train()
+        seconds[name] = timed(train) / STAGES
+    seconds["fit_head"] = timed(lambda: keras_cdm.fit_head(bench.model, *bench.samples["train"]))
+    return seconds
+
+
+def timed(call: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    stages = {"tune": tune, "test": test, "time": clock}
+    parser.add_argument("stage", choices=[*stages, "report"])
+    parser.add_argument("--data", type=Path, default=Path("data"), help="(default: %(default)s)")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*DEVELOPMENT, *HELD_OUT])
+    parser.add_argument("--output", type=Path, default=Path("runs/finetuning"))
+    options = parser.parse_args(arguments)
+    if options.stage == "report":
+        return finetuning_report.report(options.output)
+    for name in options.tasks:
+        result = stages[options.stage](Bench(name, options.data, options.output))
+        (options.output / name / f"{options.stage}.json").write_text(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
