@@ -5,11 +5,12 @@ from typing import Any
 
 import keras
 
-from keras_cdm import checks
-from keras_cdm.backend import Tensor
-from keras_cdm.diagnostics import Probe, covariance_statistics
+from keras_cdm import _checks
+from keras_cdm._backend import Tensor
+from keras_cdm._diagnostics import covariance_statistics
+from keras_cdm.attachment import AttachedModel
+from keras_cdm.attachment.probe import Probe
 from keras_cdm.layers import Regularization
-from keras_cdm.trainer import AttachedModel
 
 
 class FactorScheduler(keras.callbacks.Callback):
@@ -112,9 +113,9 @@ class CovarianceMonitor(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self.layer, self.x, self.batch_size = layer, x, batch_size
-        self.y = checks.required_labels(y)
-        self.every = None if every is None else checks.integer("every", every, minimum=1)
-        self.data_format = data_format and checks.data_format(data_format)
+        self.y = _checks.required_labels(y)
+        self.every = None if every is None else _checks.integer("every", every, minimum=1)
+        self.data_format = data_format and _checks.data_format(data_format)
         self.history: dict[str, list[float]] = {"step": []}
         self.activations: Tensor = None
         self._steps = 0

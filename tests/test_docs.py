@@ -1,12 +1,11 @@
 """Runs the code in the docstrings, the README and the manual."""
 
 import doctest
+import importlib
 import re
 
 import pytest
 
-from keras_cdm import attachment, callbacks, head, layers, logit_layer, penalties, prototype_layer
-from keras_cdm.comparison import study
 from tests.helpers import ROOT, only_on
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -19,13 +18,15 @@ def code_of(page):
     )
 
 
-@pytest.mark.parametrize(
-    "module",
-    [attachment, callbacks, head, layers, logit_layer, penalties, prototype_layer, study],
-    ids=lambda m: m.__name__,
-)
+def modules_with_examples():
+    paths = sorted((ROOT / "keras_cdm").rglob("*.py"))
+    paths = [path for path in paths if ">>> " in path.read_text(encoding="utf-8")]
+    return [".".join(path.relative_to(ROOT).with_suffix("").parts) for path in paths]
+
+
+@pytest.mark.parametrize("module", modules_with_examples())
 def test_docstrings(module):
-    failed, attempted = doctest.testmod(module)
+    failed, attempted = doctest.testmod(importlib.import_module(module))
     assert attempted and not failed
 
 

@@ -21,7 +21,7 @@ import keras_cdm
 from benchmarks import networks, tables
 from benchmarks.accuracy import backbones, rivals
 from benchmarks.accuracy.hazards import HAZARDS, Hazard, Samples
-from keras_cdm import logit_variance, prototypes
+from keras_cdm.penalties import logit_variance, prototypes
 
 DEFAULT, SMOOTHING = "attach(model)", "Label smoothing"
 METHODS = {

@@ -8,10 +8,11 @@ import numpy as np
 from keras import ops
 
 import keras_cdm
-from keras_cdm import compiling
+from keras_cdm.attachment import compiling
 from keras_cdm.comparison.methods import smooth
-from keras_cdm.formulas import Penalty
-from keras_cdm.layers import Regularization, serializable
+from keras_cdm.layers import Regularization
+from keras_cdm.layers.base import serializable
+from keras_cdm.penalties.penalty import Penalty
 
 
 def recompiled(model: keras.Model, like: keras.Model, **changes: Any) -> keras.Model:

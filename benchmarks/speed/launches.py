@@ -19,7 +19,7 @@ from jax.experimental import topologies  # noqa: E402
 import keras_cdm  # noqa: E402
 from benchmarks import tables  # noqa: E402
 from benchmarks.speed.cases import Case  # noqa: E402
-from keras_cdm.task_loss import TaskLoss  # noqa: E402
+from keras_cdm.layers.task_loss import TaskLoss  # noqa: E402
 
 CASES = ["128x2048,10", "32x512,1000", "128x100,10", "1024x256,10", "4096x512,100"]
 LAYERS = {

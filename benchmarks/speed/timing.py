@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_cdm.backend import on_gpu
+from keras_cdm._backend import on_gpu
 
 BACKEND = keras.backend.backend()
 MODES = {"tensorflow": ["graph", "xla"], "jax": ["xla"], "torch": ["eager"]}[BACKEND]

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_cdm import backend
+from keras_cdm import _backend
 
 LARGEST = 1e8  # bytes, beyond which arrays are not copied
 
@@ -23,7 +23,7 @@ class Arrays:
         plain = all(isinstance(x, np.ndarray) and x.dtype.kind in "iuf" for x in arrays)
         small = plain and sum(x.nbytes for x in arrays) < LARGEST and shuffle != "batch"
         self.shuffle = small and shuffle
-        self.batched = small and direct and not steps and backend.BACKEND == "tensorflow"
+        self.batched = small and direct and not steps and _backend.BACKEND == "tensorflow"
         self.dataset = self._as_dataset() if self.batched else None
 
     def restart(self, seed: int) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_cdm import graphs
+from keras_cdm.attachment import graphs
+from keras_cdm.attachment.samples import to_numpy
 from keras_cdm.comparison.arrays import Arrays, count, map_arrays
 from keras_cdm.comparison.pipelines import Pipeline
-from keras_cdm.samples import to_numpy
 
 type Feed = Arrays | Pipeline
 # A recording may take this share of the free disk, up to this many bytes.

@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 
 import keras
 
+from keras_cdm.attachment.samples import to_numpy
 from keras_cdm.comparison.arrays import Arrays
 from keras_cdm.comparison.pipelines import Pipeline
 from keras_cdm.comparison.report import Record
-from keras_cdm.samples import to_numpy
 
 
 class Ledger:

@@ -10,9 +10,11 @@ from keras import losses, ops
 from keras.optimizers import schedules
 
 import keras_cdm
-from keras_cdm import checks, compiling
-from keras_cdm.backend import Tensor
-from keras_cdm.layers import CDMRegularization, Regularization, serializable
+from keras_cdm import _checks
+from keras_cdm._backend import Tensor
+from keras_cdm.attachment import compiling
+from keras_cdm.layers import CDMRegularization, Regularization
+from keras_cdm.layers.base import serializable
 
 BASELINE = "baseline"
 RATES = {"learning rate × 3": 3.0, "learning rate ÷ 3": 1 / 3}
@@ -83,7 +85,7 @@ def usual(model: keras.Model, data: str) -> list[Method]:
 
 def smooth(model: keras.Model, amount: float) -> keras.Model:
     """Compile `model` again with label smoothing in its cross-entropy, and return it."""
-    if checks.number("amount", amount, minimum=0) > 1:
+    if _checks.number("amount", amount, minimum=0) > 1:
         raise ValueError(f"`amount` must be at most 1. Received: {amount=}")
     loss = _smoothed_loss(vars(model).get("loss"), amount)
     keras.Model.compile(model, **{**compile_arguments(model), "loss": loss})
@@ -92,7 +94,7 @@ def smooth(model: keras.Model, amount: float) -> keras.Model:
 
 def scale_rate(model: keras.Model, scale: float) -> None:
     """Multiply a compiled model's learning rate, or its schedule, by `scale`."""
-    checks.number("scale", scale, minimum=0)
+    _checks.number("scale", scale, minimum=0)
     optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
     try:
         with warnings.catch_warnings(action="ignore"):  # about saving lambdas, which this is not

@@ -6,7 +6,7 @@ import warnings
 
 import keras
 
-from keras_cdm import graphs
+from keras_cdm.attachment import graphs
 from keras_cdm.callbacks import regularizers_of
 
 # Beyond this many weights, training outweighs compiling, and a model is not worth its memory.

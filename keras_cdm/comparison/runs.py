@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_cdm.attachment.samples import to_numpy
 from keras_cdm.callbacks import FactorScheduler, regularizers_of
 from keras_cdm.comparison.arrays import Arrays
 from keras_cdm.comparison.feeds import Feed
@@ -22,8 +23,7 @@ from keras_cdm.comparison.report import Record
 from keras_cdm.comparison.reuse import LARGEST, Pool
 from keras_cdm.comparison.scoring import Scorer
 from keras_cdm.comparison.starts import Builder, set_seed
-from keras_cdm.penalty_log import IdlePenaltyWarning
-from keras_cdm.samples import to_numpy
+from keras_cdm.layers.log import IdlePenaltyWarning
 
 
 @dataclass

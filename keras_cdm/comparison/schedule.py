@@ -1,6 +1,6 @@
 """Makes the runs that the ledger lacks, once it has checked that its runs would come out alike."""
 
-from keras_cdm import backend
+from keras_cdm import _backend
 from keras_cdm.comparison.ledger import Ledger
 from keras_cdm.comparison.methods import Method
 from keras_cdm.comparison.report import Record, alike
@@ -10,7 +10,7 @@ from keras_cdm.comparison.runs import Runner
 class Schedule:
     def __init__(self, runner: Runner, book: Ledger, verbose: bool) -> None:
         self.runner, self.book, self.verbose = runner, book, verbose
-        self.reused, self.repeatable = False, not backend.on_gpu()
+        self.reused, self.repeatable = False, not _backend.on_gpu()
 
     def measure(self, methods: list[Method], seeds: range) -> dict[str, list[Record]]:
         records = self.book.records

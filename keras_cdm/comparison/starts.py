@@ -13,13 +13,13 @@ import keras
 import numpy as np
 
 import keras_cdm
-from keras_cdm import backend
+from keras_cdm import _backend
 from keras_cdm.callbacks import regularizers_of
 from keras_cdm.comparison.feeds import Feed
 from keras_cdm.comparison.methods import Method, compile_arguments, scale_rate
 from keras_cdm.comparison.pipelines import Pipeline
 from keras_cdm.comparison.reuse import describe
-from keras_cdm.penalty_log import idle_advice
+from keras_cdm.layers.log import idle_advice
 
 
 class Builder:
@@ -103,7 +103,7 @@ def set_seed(seed: int, lightly: bool) -> None:
         keras.utils.set_random_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
-    backend.seed_loaders(seed)
+    _backend.seed_loaders(seed)
 
 
 def is_trained(optimizer: keras.Optimizer) -> bool:

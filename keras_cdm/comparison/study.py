@@ -9,7 +9,8 @@ import keras
 import numpy as np
 
 import keras_cdm
-from keras_cdm import backend, checks, graphs
+from keras_cdm import _backend, _checks
+from keras_cdm.attachment import graphs
 from keras_cdm.comparison.feeds import Feed, open_feeds
 from keras_cdm.comparison.ledger import Ledger
 from keras_cdm.comparison.methods import BASELINE, RATES, UNCHANGED, Method, given, usual
@@ -65,7 +66,7 @@ def compare(
     >>> result.gains["same"], result.best
     (Gain(mean=0.0, low=0.0, high=0.0), None)
     """
-    seeds = seeds if isinstance(seeds, range) else range(checks.integer("seeds", seeds, minimum=2))
+    seeds = seeds if isinstance(seeds, range) else range(_checks.integer("seeds", seeds, minimum=2))
     fit_arguments["callbacks"] = keras.tree.flatten(fit_arguments.get("callbacks") or [])
     _check(build, methods, seeds, fit_arguments)
     verbose = fit_arguments.pop("verbose", 1) != 0
@@ -96,7 +97,7 @@ def compare(
             | {"training data": train, "validation data": validation, "test data": test}
             | {"initial weights": baseline.weights, "monitor": [scorer.name, scorer.sign]}
             | {"arguments of `fit`": fit_arguments}
-            | {"versions": [backend.BACKEND, keras.__version__, keras_cdm.__version__]}
+            | {"versions": [_backend.BACKEND, keras.__version__, keras_cdm.__version__]}
         )
         scorer.judges.clear()
         del baseline
@@ -127,7 +128,7 @@ def judge(
 def _check(build: Any, methods: Any, seeds: range, fit_arguments: dict[str, Any]) -> None:
     if isinstance(build, keras.Model) or not callable(build):
         raise TypeError(f"`build` must be a function that makes a new model. Received: {build!r}")
-    checks.integer("seeds", len(seeds), minimum=2)
+    _checks.integer("seeds", len(seeds), minimum=2)
     if not 0 <= min(seeds) <= max(seeds) < 2**31:
         raise ValueError(f"Seeds must lie between 0 and 2**31. Received: {seeds=}")
     if methods is not None and not (isinstance(methods, Mapping) and methods):
@@ -173,7 +174,7 @@ def _same_weights(first: keras.Model, second: keras.Model) -> bool:
 
 def _caveats(schedule: Schedule, same_start: bool, trained: bool) -> list[str]:
     applies = {
-        "A GPU sums in a random order, so equal methods differ a little.": backend.on_gpu(),
+        "A GPU sums in a random order, so equal methods differ a little.": _backend.on_gpu(),
         "The batches were too large to record, so runs of one seed may have had different batches. "
         "That widens the intervals.": not all(each.batched for each in schedule.runner.pipelines),
         "A generator can be read only once, so every seed had the same batches, and the intervals "

@@ -1,0 +1,102 @@
+"""The log-determinant form of CDM. docs/method.md derives its gradient."""
+
+from keras import ops
+
+from keras_cdm import _checks
+from keras_cdm._backend import Tensor
+from keras_cdm.penalties import covariance
+from keras_cdm.penalties.batches import Batch, Offsets, prepare
+from keras_cdm.penalties.classes import (
+    Census,
+    Classes,
+    Memberships,
+    census,
+    class_mean,
+    nonzero,
+    read,
+)
+from keras_cdm.penalties.covariance import UNDERFLOW
+from keras_cdm.penalties.penalty import Penalty, at_least, mean_weight, with_gradient
+
+GROWN = 20  # the tr C_mix at which the log-det layer passes on half of its gradient
+
+
+def logdet_cdm_penalty(
+    activations: Tensor,
+    labels: Tensor,
+    *,
+    trim: float | None = 1.5,
+    sample_weight: Tensor | None = None,
+    mask: Tensor | None = None,
+    data_format: str | None = None,
+) -> Tensor:
+    """This library's log-determinant form of CDM, between −1 and 0.
+
+    It is s · (ln det(I + a·C_class) − ln det(I + a·C_mix)), with a = 32 / tr(C_mix): minus an
+    estimate of what the activations tell about the class. For K classes in the batch, the strength
+    s is 1 / max(K, 14), and less if a class is rare or has fewer than four units to itself.
+
+    Args:
+        trim: Leaves out rows whose squared distance from their class's mean exceeds `trim` times
+            the usual one, in both the batch and the class, so that wrong labels are not pulled
+            in. `None` keeps all rows.
+
+    Other arguments are those of `cdm_penalty`.
+
+    >>> activations = [[3.0, 3.0], [1.0, 1.0], [-1.0, -1.0], [-3.0, -3.0]]
+    >>> round(float(logdet_cdm_penalty(activations, [0, 0, 1, 1])), 3)  # ln(7.4 / 33) / 56
+    -0.027
+    """
+    batch = prepare(activations, _checks.required_labels(labels), sample_weight, mask, data_format)
+    return logdet_cdm(batch, _checks.trim(trim)).value
+
+
+def logdet_cdm(batch: Batch, trim: float | None, loss_scale: float | None = None) -> Penalty:
+    """strength · (ln det(I + a·C_class) − ln det(I + a·C_mix)), with a = GAIN / tr C_mix.
+
+    Given the scale of a task's loss, it holds its gradient back so as not to swamp that one's.
+    """
+    classes, weights = read(batch.labels, batch.weights)
+    offsets, count = Offsets.of(ops.stop_gradient(batch.rows), weights), census(classes, weights)
+    given = weights
+    if trim is not None:
+        weights = _trimmed(offsets, classes, weights, count, trim)
+    ratio, slope, trace = covariance.logdet_ratio(offsets, classes, weights)
+    strength = _strength(count, units=batch.rows.shape[1])
+    value, gradient = strength * ratio, strength * slope
+    if loss_scale is not None:  # the gradient grows as the activations shrink
+        grown = trace / (trace + ops.square(GROWN**0.5 / offsets.unit))
+        gradient *= grown * loss_share(classes, given, loss_scale)
+    undefined = count.unmeasurable | (trace <= UNDERFLOW)
+    penalty = with_gradient(batch, offsets, weights, value, gradient, undefined)
+    return Penalty(penalty.value, penalty.skip, count.unpaired)
+
+
+def loss_share(classes: Classes, weights: Tensor, loss_scale: float) -> Tensor:
+    """How the task's loss shrinks: by its kind, as a mean over many tags, and by small weights."""
+    share = mean_weight(weights)
+    if not isinstance(classes, Memberships):
+        return share * loss_scale
+    multi_label = ops.cast(ops.any(classes.tags > 1.5), share.dtype)
+    return share * (loss_scale - max(0, loss_scale - 1 / classes.shares.shape[1]) * multi_label)
+
+
+def _strength(count: Census, units: int) -> Tensor:
+    """1 / K but at most 1 / 14, and less where a class is rare or has under four units."""
+    balance = count.entropy / ops.log(at_least(count.classes, 2))
+    room = units / at_least(4 * count.classes, units)
+    return balance * balance * room / at_least(count.classes, 14)
+
+
+def _trimmed(
+    offsets: Offsets, classes: Classes, weights: Tensor, count: Census, trim: float
+) -> Tensor:
+    """Zero the weights of rows far from their class's mean, which are often mislabelled."""
+    within = offsets.within(classes, weights)
+    distances = ops.sum(within * within, axis=1)
+    # A row that is alone in its class lies on its mean, and says nothing about usual distances.
+    in_batch = ops.sum(weights * distances) / nonzero(count.paired)
+    # A row must stand out in its own class too, or a class that is merely wide would vanish.
+    in_class = class_mean(classes, distances[:, None], weights)[:, 0]
+    far = (distances > trim * in_batch) & (distances > trim * in_class)
+    return weights * ops.cast(~far, weights.dtype)

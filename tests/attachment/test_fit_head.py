@@ -1,0 +1,206 @@
+"""`fit_head`, against scikit-learn's discriminant, on every kind of model and data."""
+
+import tracemalloc
+
+import keras
+import numpy as np
+import pandas
+import pytest
+from keras import layers
+from scipy import sparse, special
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import LogisticRegression
+
+import keras_cdm
+from keras_cdm.attachment import discriminant
+from tests.attachment.test_attach import data_source
+from tests.helpers import assert_close, eager_backend, sample, to_numpy
+from tests.models import LABELS, Subclassed, X, classifier, compiled, convolutional, fit
+
+
+def stack(*parts, shape=(6,)):
+    keras.utils.set_random_seed(0)
+    return keras.Sequential([keras.Input(shape), *parts])
+
+
+def fitted(model, *data, **options):
+    keras_cdm.fit_head(model, *(data or (X, LABELS)), **options)
+    return np.vstack([np.squeeze(array) for array in model.get_weights()[-2:]])
+
+
+def linear(x=X, y=LABELS, outputs=3, **options):
+    """The kernel, and under it the bias, of a head that takes `x` itself."""
+    return fitted(stack(layers.Dense(outputs), shape=x.shape[1:]), x, y, **options)
+
+
+@pytest.mark.parametrize("size, units", [(30, 6), (12, 40), (1500, 6)])
+def test_two_classes_get_the_shrunk_discriminant_with_logits_of_deviation_1(size, units):
+    x, y = sample(size, units, classes=2)
+    x += 9 * np.eye(2, units, dtype="float32")[y]
+    shrinkage = 1 / (1 + np.sqrt(size / units))
+    lda = LinearDiscriminantAnalysis("lsqr", shrinkage=shrinkage).fit(x, y)
+    expected, weights = np.outer(lda.decision_function(x), [-1, 1]), linear(x, y, 2, batch_size=500)
+    assert_close(x @ weights[:-1] + weights[-1], expected / expected.std())
+
+
+@pytest.mark.parametrize("layout", ["along a line", "of uneven lengths"])
+def test_many_classes_are_told_apart_as_well_as_by_logistic_regression(layout):
+    random, y = np.random.default_rng(0), np.arange(3000) % 10
+    if layout == "along a line":
+        x = random.normal(3 * np.outer(y, np.eye(12)[0]))
+    else:  # a sample's length varies, as in a network's features
+        x = np.eye(10, 12)[y] * np.linspace(2, 6, 10)[y, None] * random.exponential(size=(3000, 1))
+        x += random.normal(0, 0.5, x.shape)
+    weights = linear(x[:1000], y[:1000], 10, batch_size=500)
+    accuracy = np.mean((x[1000:] @ weights[:-1] + weights[-1]).argmax(axis=1) == y[1000:])
+    assert (
+        accuracy
+        > LogisticRegression(solver="newton-cholesky")
+        .fit(x[:1000], y[:1000])
+        .score(x[1000:], y[1000:])
+        - 0.02
+    )
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_a_rare_class_gets_a_fitting_bias(outputs):
+    y = (np.arange(4000) % 50 == 0).astype("int32")
+    x = np.random.default_rng(0).normal(0.5 * y[:, None], size=(4000, 6))
+    model = stack(layers.Dense(outputs, "sigmoid" if outputs == 1 else "softmax"))
+    keras_cdm.fit_head(model, x, y, batch_size=1000)
+    p = to_numpy(model(x))[:, -1]
+    assert p.mean() == pytest.approx(0.02, rel=0.25) and p[y == 1].mean() > 2 * p[y == 0].mean()
+
+
+def test_one_sample_a_class_and_a_class_with_none():
+    weights = linear(X[:3], np.array([0, 1, 3]), outputs=4)
+    p = special.softmax(X[:3] @ weights[:-1] + weights[-1], axis=1)
+    assert p.argmax(axis=1).tolist() == [0, 1, 3] and 1e-3 < p[:, 2].min() < p[:, 2].max() < 0.2
+
+
+@pytest.mark.parametrize("kind", ["tf.data", "PyDataset", "DataLoader"])
+def test_datasets(kind):
+    assert_close(fitted(classifier(), data_source(kind)), fitted(classifier()))
+
+
+@eager_backend
+def test_other_forms_of_arrays_labels_and_weights():
+    expected, rows = linear(), np.eye(3)[LABELS]
+    table = pandas.DataFrame(X).astype({0: object}).set_axis(range(22, 0, -1))
+    for x, y in [(table, pandas.Series(LABELS)), (sparse.coo_matrix(X), rows), (X, [*LABELS])]:
+        assert_close(linear(x, y), expected)
+    x, y = np.vstack([X, np.nan * X[:2]]), np.append(LABELS, [-1, 9])
+    assert_close(linear(x, y, sample_weight=np.append(np.full(23, 1e-3), 0)), expected)
+    model = compiled(
+        stack(layers.Dense(3)), keras.losses.SparseCategoricalCrossentropy(ignore_class=9)
+    )
+    assert_close(fitted(model, x, y), expected)
+    x, y = sample(3000, 6)  # so many that the shrinkage, which counts samples, hardly differs
+    twice = np.r_[np.arange(3000), np.flatnonzero(y == 0)]
+    weighted = linear(x, y, sample_weight=1.0 + (y == 0), batch_size=999)
+    assert_close(weighted, linear(x[twice], y[twice], batch_size=999), 0.02)
+
+
+@pytest.mark.parametrize("kind", ["trainer", "subclassed", "dropout", "convolution", "two outputs"])
+def test_models_get_the_head_of_their_features_and_keep_all_else(kind):
+    body, options, y = layers.Dense(12, "tanh", name="hidden"), {}, LABELS
+    if kind == "subclassed":
+        model = Subclassed(rate=0.5)
+        body = model.hidden
+    elif kind == "convolution":
+        model = stack(body, layers.Reshape((2, 6)), layers.Conv1D(3, 1), layers.GlobalAvgPool1D())
+    elif kind == "two outputs":
+        hidden = body(inputs := keras.Input((6,)))
+        model = keras.Model(inputs, [layers.Dense(units)(hidden) for units in (1, 3)])
+        options, y = {"target": 1}, [X[:, 0], LABELS]
+    else:
+        model = stack(body, layers.Dropout(0.5), layers.Dense(3, "softmax"))
+        model = keras_cdm.attach(model) if kind == "trainer" else model
+    before = model.get_weights()[:-2]
+    actual = fitted(model, X, y, batch_size=8, **options)
+    rows = to_numpy(body(X)) * (2 if kind == "subclassed" else 1)
+    assert_close(actual, linear(rows.reshape(22, 2, 6).mean(1) if kind == "convolution" else rows))
+    np.testing.assert_equal(model.get_weights()[: len(before)], before)
+
+
+def test_logits_are_twice_as_large_after_blocks():
+    x, model = X + 9 * np.eye(3, 6, dtype="float32")[LABELS], convolutional(activation=None)
+    keras_cdm.fit_head(model, x, LABELS)
+    assert to_numpy(model(x)).std() == pytest.approx(2, rel=1e-2)
+
+
+def test_a_head_with_no_bias_still_tells_the_classes_apart():
+    x, model = 30 + X + 9 * np.eye(3, 6)[LABELS], stack(layers.Dense(3, use_bias=False))
+    keras_cdm.fit_head(model, x, LABELS)
+    assert (to_numpy(model(x)).argmax(axis=1) == LABELS).all()
+
+
+@pytest.mark.parametrize("state", ["new", "trained", "frozen"])
+def test_only_a_new_batch_norm_is_read_as_training_will_see_it(state):
+    x = X * np.geomspace(0.1, 10, 6).astype("float32") + 5
+    model = stack(norm := layers.BatchNormalization(trainable=state != "frozen"), layers.Dense(3))
+    if state == "trained":
+        norm(x, training=True)
+    before = norm.get_weights()
+    actual = fitted(model, x, LABELS)
+    np.testing.assert_equal(norm.get_weights(), before)
+    assert_close(actual, linear(to_numpy(norm(x, training=state == "new"))), 1e-3)
+
+
+def test_memory_does_not_grow_with_the_samples():
+    def peak(batches):
+        moments, rows = discriminant.Moments(64, 3), np.ones((100, 64))
+        tracemalloc.start()
+        for _ in range(batches):
+            moments.add(rows, np.ones((100, 3)))
+        return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+
+    assert peak(400)[0] < 1.2 * peak(40)[0]
+
+
+@eager_backend
+def test_errors_name_the_cause_and_change_nothing(monkeypatch):
+    import tensorflow as tf
+
+    def head(*arguments, **options):
+        return stack(layers.BatchNormalization(), layers.Dense(*arguments, **options))
+
+    wide = stack(layers.Reshape((3, 2)), layers.Conv1D(3, 3), layers.Flatten())
+    order = np.argsort(LABELS)
+    by_class = tf.data.Dataset.from_tensor_slices((X[order], LABELS[order])).batch(4)
+    endless = tf.data.Dataset.from_tensors((X, LABELS)).repeat()
+    for model, data, message in [
+        (compiled(head(1), "mse"), (X, LABELS % 2), "regression loss"),
+        (head(1), (X, LABELS / 3), "not regression targets"),
+        (head(2), (X, LABELS), "ids from 0 to 1"),
+        (head(3), (X, X[:, :3]), "several tags, or quantities"),
+        (head(3, "sigmoid"), (X, np.eye(3)[LABELS]), "3 sigmoids"),
+        (head(3, "relu"), (X, LABELS), "activation other than"),
+        (head(3, lora_rank=1), (X, LABELS), "LoRA"),
+        (wide, (X, LABELS), "1 × 1 convolution"),
+        (stack(layers.Dense(5), layers.Lambda(lambda z: z[:, :3])), (X, LABELS), "3 outputs"),
+        (head(3), (by_class,), "Shuffle the samples"),
+        (head(3), (endless,), "data that ends"),
+        (head(3), (iter([(X, LABELS)]),), "data that ends"),
+        (head(3), (X,), "labels=None"),
+        (head(3), (X, LABELS[1:]), r"lengths \[21, 22\]"),
+        (head(3), (X, 0 * LABELS), "two classes"),
+        (head(3), (X, LABELS.astype(str)), "must be numbers"),
+        (head(3), (0 * X, LABELS), "same features"),
+        (head(3), (np.where(X > 3, np.nan, X), LABELS), "not finite"),
+    ]:
+        before = model.get_weights()
+        with pytest.raises(ValueError, match=message):
+            keras_cdm.fit_head(model, *data)
+        np.testing.assert_equal(model.get_weights(), before)
+    monkeypatch.setattr(discriminant, "LARGEST", 30)
+    with pytest.raises(ValueError, match="6 features, too many.*over 5 samples"):
+        linear()
+
+
+def test_training_goes_on_from_it():
+    trainer = compiled(keras_cdm.attach(classifier()), metrics=["accuracy"])
+    fit(trainer)
+    keras_cdm.fit_head(trainer, X, LABELS)
+    expected = np.mean(to_numpy(trainer(X)).argmax(axis=1) == LABELS)
+    assert fit(trainer, batch_size=22)["accuracy"] == [pytest.approx(expected)] and expected > 0.7
