@@ -78,7 +78,7 @@ DEVELOPMENT = {
 }
 HELD_OUT = {
     "cifar100-30": Task("cifar100", "resnet18", (30, 15, 30), 96, 1e-3, stored=32),
-    "tiny-imagenet-10": Task("tiny-imagenet-200", "dinov2", (10, 8, 15), 70, 3e-5, stored=64),
+    "tiny-imagenet-10": Task("tiny-imagenet-200", "dinov2", (10, 12, 24), 70, 3e-5, stored=64),
     "clinc150-5": Task("CLINC150", "minilm", (5, 15, 30), 32, 3e-4),
 }
 FULL_SIZE = {"grocery-5-224": Task("grocery", "resnet50", (5, 12, 20), 224, 1e-3, longest=400)}
