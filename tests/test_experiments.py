@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from benchmarks import data
-from benchmarks.accuracy import harm, small_data
+from benchmarks.accuracy import finetuning, harm, pretrained, runs, small_data
 from benchmarks.paper import reproduce
 from benchmarks.speed import comparing, loading, memory, penalties, timing, training
 from tests.helpers import ROOT, eager_backend, only_on, run_program
@@ -99,23 +99,48 @@ def test_accuracy_benchmark(photos, monkeypatch, capsys):
         start=(0.01, 1),
     )
     monkeypatch.setitem(small_data.NETWORKS, "convnet", network)
-    names = {"cifar10-scratch": 0.25, "cifar100-scratch": 0.0, "hwu64-wrong": 0.25}
-    for name, wrong in names.items():
+    for name, wrong in {"cifar100-scratch": 0.0, "hwu64-wrong": 0.25}.items():
         monkeypatch.setitem(small_data.TASKS, name, dataclasses.replace(task, wrong=wrong))
+        monkeypatch.setitem(small_data.SCHEDULES, name, (0.01, 1))
     clean, noisy = (small_data.splits(name, photos) for name in ("cifar100-scratch", "hwu64-wrong"))
     assert [(a[1] != b[1]).sum() for a, b in zip(clean, noisy, strict=True)] == [6, 0, 0]
     assert len({image.tobytes() for x, _ in clean for image in x}) == 48
 
-    options = ["--data", str(photos), "--output", str(photos), "--tasks"]
-    small_data.main(["schedules", *options, "cifar10-scratch", "cifar100-scratch"])
-    with pytest.raises(SystemExit):
-        small_data.main(["strengths", *options, "cifar100-scratch"])
-    small_data.main(["strengths", *options, "cifar10-scratch"])
-    small_data.main(["test", *options, "cifar100-scratch"])
-    small_data.main(["report", *options[:-1]])
+    options = ["--data", str(photos), "--output", str(photos), "--seeds=2", "--tasks"]
+    small_data.main(["schedules", *options, "cifar100-scratch"])
+    small_data.main(["test", *options, "cifar100-scratch", "hwu64-wrong"])
     output = capsys.readouterr().out
-    assert "| GCE 0.5 | " in output and re.search(r"On top of smoothing \| [+-]\d", output)
-    assert (photos / "accuracy.png").exists()
+    assert re.search(r"\| cifar100-scratch \| [\d.]+ (\| [+-][\d.]+ ){3}\|  \|", output)
+    assert re.search(r"\| hwu64-wrong \| [\d.]+ (\| [+-][\d.]+ ){4}\|", output)
+
+
+@eager_backend
+def test_finetuning_benchmark(photos, monkeypatch, capsys):
+    def build(task, classes):
+        keras.utils.set_random_seed(0)
+        block = keras.Sequential([keras.layers.Conv2D(32, 1), keras.layers.BatchNormalization()])
+        pixels = keras.Input((8, 8, 3), dtype="uint8")
+        x = keras.layers.GlobalAveragePooling2D()(block(keras.layers.Rescaling(0.01)(pixels)))
+        return keras.Model(pixels, keras.layers.Dense(classes)(x))
+
+    name = "caltech101-5"
+    task = pretrained.Task("caltech101", "resnet18", (11, 2, 3), 8, 0.01, longest=2)
+    monkeypatch.setitem(pretrained.TASKS, name, task)
+    monkeypatch.setattr(pretrained.Task, "build", build)
+    for module in (runs, finetuning):
+        monkeypatch.setattr(module, "STAGES", 1)
+    monkeypatch.setattr(finetuning, "FIRST_STEPS", 2)
+    for stage in ("tune", "test", "time", "report"):
+        finetuning.main([stage, "--data", str(photos), "--output", str(photos), "--tasks", name])
+    assert capsys.readouterr().out.count("±") == 12 and (photos / "finetuning.png").exists()
+
+    # A run ends with the same weights whatever ran before it.
+    bench, weights = runs.Bench(name, photos, photos / "again"), []
+    for factor in (None, 40, None):
+        bench.scores.clear()
+        bench.score(runs.Run(0.01, 3, fit_head=True, penalty="attach", factor=factor))
+        weights.append(bench.model.get_weights()[0])
+    assert np.array_equal(weights[0], weights[2]) and not np.allclose(weights[0], weights[1])
 
 
 @eager_backend

@@ -20,6 +20,7 @@ from benchmarks.accuracy.pretrained import DEVELOPMENT, HELD_OUT, TASKS, Task
 from benchmarks.accuracy.runs import STAGES, Bench, Run
 
 SEEDS = range(3)
+FIRST_STEPS = 200  # where the search for a length begins
 ENOUGH = 0.3  # the points that twice the steps must add
 
 
@@ -55,10 +56,10 @@ def climb(bench: Bench, run: Run) -> Run:
 
 
 def tune(bench: Bench) -> dict[str, Any]:
-    plain = climb(bench, Run(bench.task.rate, 200))
-    head = climb(bench, Run(head_rate=0.01, head_steps=200))
-    second = {"rate": on_grid(plain.rate / 3), "steps": 200, "frozen_norms": plain.frozen_norms}
-    two_phases = climb(bench, head._replace(**second))
+    plain = climb(bench, Run(bench.task.rate, FIRST_STEPS))
+    head = climb(bench, Run(head_rate=0.01, head_steps=FIRST_STEPS))
+    head = head._replace(steps=FIRST_STEPS, frozen_norms=plain.frozen_norms)
+    two_phases = climb(bench, head._replace(rate=on_grid(plain.rate / 3)))
     baseline = max(plain, two_phases, key=bench.score)
     smoothed = [baseline._replace(smoothing=amount) for amount in (0.05, 0.15, 0.3)]
     contrastive = [baseline._replace(penalty="contrastive", factor=x) for x in (0.1, 0.4, 1.6)]

@@ -167,7 +167,7 @@ def pictures(source: Source) -> Source:
 
 def features(dataset: str, network: str, *counts: int) -> Source:
     """What a frozen, pretrained network makes of so many training and test samples a class."""
-    task = tasks.Task("features", dataset, f"{network} frozen", counts[0], 0, counts[1])
+    task = tasks.Task(dataset, f"{network} frozen", counts[0], 0, counts[1])
     return lambda folder, split: tasks.splits(f"{dataset}-features", folder, task)[
         2 * (split == "test")
     ]

@@ -36,7 +36,7 @@ class Task:
     longest: int = 1600  # the most steps that a phase may take
 
     def splits(self, name: str, folder: Path) -> list[tasks.Samples]:
-        drawn = tasks.Task("whole", self.dataset, f"{self.network} {self.size}", *self.counts)
+        drawn = tasks.Task(self.dataset, f"{self.network} {self.size}", *self.counts)
         return tasks.splits(f"whole-{name}", folder, drawn, self._encode)
 
     def _encode(self, samples: np.ndarray) -> np.ndarray:

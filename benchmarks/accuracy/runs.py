@@ -18,7 +18,7 @@ PENALTIES: dict[str, Callable[[keras.Model], keras.Model]] = {
     "none": lambda model: keras.Model(model.input, model.output),
     "attach": keras_cdm.attach,
     "cdm": lambda model: keras_cdm.attach(model, keras_cdm.CDMRegularization()),
-    "contrastive": lambda model: rivals.on_features(rivals.supervised_contrastive)(model, 1.0),
+    "contrastive": lambda model: rivals.contrastive(model, 1.0),
 }
 
 

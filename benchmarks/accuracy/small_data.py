@@ -1,13 +1,17 @@
-"""Our default against tuned rivals. Run the stages in order; each resumes.
+"""The default against tuned rivals, on eighteen small tasks. An interrupted run resumes.
 
+test       runs every method, and scores it on test data
+report     prints the table
 schedules  tunes each baseline's learning rate and length, on validation data
-strengths  tries three strengths of each method, on the development tasks' validation data
-test       runs each method's best strength, and scores it on test data
-report     prints the tables, and draws the plot
+strengths  tries three strengths of each rival, on validation data
+
+What the last two found is recorded in `tasks.SCHEDULES` and `RIVALS`.
 """
 
 import argparse
+import contextlib
 import functools
+import io
 import json
 import warnings
 from collections.abc import Callable
@@ -16,41 +20,33 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import layers
 
 import keras_cdm
-from benchmarks.accuracy import rivals, standings
+from benchmarks import tables
+from benchmarks.accuracy import rivals
 from benchmarks.accuracy.backbones import NETWORKS
-from benchmarks.accuracy.standings import BOTH, GCE, OURS, SMOOTHING
-from benchmarks.accuracy.tasks import DEVELOPMENT, TASKS, splits
+from benchmarks.accuracy.tasks import SCHEDULES, TASKS, splits
 
-
-def ours(model: keras.Model, factor: float) -> keras.Model:
-    return keras_cdm.attach(model, factor=factor)
-
-
-def logdet(model: keras.Model, factor: float) -> keras.Model:
-    return keras_cdm.attach(model, keras_cdm.LogDetCDMRegularization(factor))
-
-
-METHODS = {
-    OURS: (ours, (4,)),
-    "Log-det": (logdet, (2,)),
-    SMOOTHING: (rivals.smoothing, (0.05, 0.15, 0.3)),
-    "Dropout": (rivals.dropout, (0.1, 0.25, 0.5)),
-    "MixUp": (rivals.mixup, (0.1, 0.3, 1)),
-    "Supervised contrastive": (rivals.on_features(rivals.supervised_contrastive), (0.4, 1.6, 5)),
-    "Within-class variance": (rivals.on_features(rivals.within_class_variance), (0.3, 1, 3)),
-    "MCR²": (rivals.on_features(rivals.coding_rate), (0.03, 0.1, 0.3)),
-    GCE: (rivals.generalised_cross_entropy, (0.3, 0.5, 0.7)),
+ATTACH, BOTH, INSIDE, GCE = "attach", "fit_head + attach", "The same, backbone inside", "GCE"
+# The method, its best strength, and all that were tried.
+RIVALS = {
+    "Label smoothing": (rivals.smoothing, 0.05, (0.05, 0.15, 0.3)),
+    "Supervised contrastive": (rivals.contrastive, 0.4, (0.4, 1.6, 5)),
+    GCE: (rivals.generalised_cross_entropy, 0.5, (0.3, 0.5, 0.7)),
 }
+# Where a task does not call for a method, this one's score stands in the mean.
+STAND_INS = {INSIDE: BOTH, BOTH: ATTACH, GCE: "baseline"}
 ENOUGH = 0.003  # what twice the epochs must add to the accuracy
+
+type Method = Callable[[keras.Model], keras.Model]
 
 
 class Bench:
     """One task's data and baseline."""
 
     def __init__(self, name: str, options: argparse.Namespace) -> None:
-        self.task, self.folder = TASKS[name], options.output / name
+        self.task, self.schedule, self.folder = TASKS[name], SCHEDULES[name], options.output / name
         self.network = NETWORKS[self.task.network]
         samples = splits(name, options.data)
         self.classes = int(samples[1][1].max()) + 1
@@ -96,19 +92,40 @@ class Bench:
                     return {"rate": float(f"{rate * 3.0**notches:.2g}"), "epochs": epochs}
             notches, epochs = best
 
-    def compare(self, stage: str, methods: dict[str, Any], seeds: range) -> dict[str, list[float]]:
+    def methods(self, stage: str) -> dict[str, Method]:
+        def at(rival: str, strength: float) -> Method:
+            return lambda model: RIVALS[rival][0](model, strength)
+
+        def both(model: keras.Model) -> keras.Model:
+            with contextlib.redirect_stdout(io.StringIO()):
+                keras_cdm.fit_head(model, *self.train)
+            return keras_cdm.attach(model)
+
+        names = [name for name in RIVALS if self.task.wrong or name != GCE]
+        if stage == "strengths":
+            return {f"{name} {x}": at(name, x) for name in names for x in RIVALS[name][2]}
+        methods: dict[str, Method] = {ATTACH: keras_cdm.attach}
+        if self.task.network.startswith(("resnet18", "minilm")):
+            methods[BOTH] = both
+        if self.task.network.endswith("frozen") or self.task.network == "resnet18":
+            methods[INSIDE] = lambda model: both(behind_a_backbone(model))
+        return methods | {name: at(name, RIVALS[name][1]) for name in names}
+
+    def compare(self, stage: str, seeds: range) -> dict[str, list[float]]:
         """Each method's accuracy for each seed. Nothing reads the scored data during a run."""
-        schedule = json.loads((self.folder / "schedules.json").read_text())
+        rate, epochs = self.schedule
         result = keras_cdm.compare(
-            lambda: self.build(schedule["rate"], schedule["epochs"]),
+            lambda: self.build(rate, epochs),
             *self.train,
-            methods={k: v for k, v in methods.items() if self.task.wrong or GCE not in k},
+            methods=self.methods(stage),
             seeds=seeds,
             directory=self.folder / stage,
             validation_data=self.test if stage == "test" else self.validation,
             validation_batch_size=125,
+            validation_freq=epochs + 1,
             batch_size=self.task.batch,
-            epochs=schedule["epochs"],
+            epochs=epochs,
+            verbose=0,
         )
         scores: dict[str, list[float]] = {}
         for record in result.records:
@@ -116,59 +133,57 @@ class Bench:
         return scores
 
 
-def at(name: str, strength: float) -> Callable[[keras.Model], keras.Model]:
-    apply = METHODS[name][0]
-    return lambda model: apply(model, strength)
+def behind_a_backbone(model: keras.Model) -> keras.Model:
+    """The same function, after a frozen convolution that stands for the cached backbone."""
+    shape = model.input_shape[1:]
+    block = layers.DepthwiseConv1D(1, depthwise_initializer="ones", trainable=False)
+    front = [layers.Reshape((-1, shape[-1])), block, layers.Reshape(shape)]
+    return rivals.recompiled(keras.Sequential([keras.Input(shape), *front, *model.layers]), model)
 
 
-def candidates(names: list[str]) -> dict[str, Any]:
-    return {f"{name} {value}": at(name, value) for name in names for value in METHODS[name][1]}
+def table(output: Path, stage: str) -> str:
+    paths = {name: output / name / f"{stage}.json" for name in TASKS}
+    scores = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
+    methods = list(max(scores.values(), key=len))[1:]
 
+    def gains(row: dict[str, list[float]], method: str) -> np.ndarray:
+        if method not in row:
+            return gains(row, STAND_INS.get(method, "baseline"))
+        return np.subtract(row[method], row["baseline"])
 
-def finalists(output: Path) -> dict[str, Any]:
-    """Ours is the plain `attach(model)`. Smoothing runs at every amount, to be tuned per task."""
-    chosen = standings.chosen(standings.read(output, "strengths"))
-    rest = [name for name in METHODS if name not in (OURS, "Log-det", SMOOTHING)]
-    smooth = at(SMOOTHING, chosen[SMOOTHING])
-    return {
-        OURS: keras_cdm.attach,
-        BOTH: lambda model: keras_cdm.attach(smooth(model)),
-        **candidates([SMOOTHING]),
-        **{name: at(name, chosen[name]) for name in rest},
-    }
+    rows = [["Task", "None", *methods]]
+    for name, row in scores.items():
+        cells = [f"{gains(row, method).mean():+.1f}" * (method in row) for method in methods]
+        rows.append([name, f"{np.mean(row['baseline']):.1f}", *cells])
+    means = [np.mean([gains(row, method) for row in scores.values()], 0) for method in methods]
+    return tables.markdown([*rows, ["Mean", "", *map(tables.cell, means)]])
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("stage", choices=["schedules", "strengths", "test", "report"])
+    parser.add_argument("stage", choices=["test", "report", "schedules", "strengths"])
     parser.add_argument("--data", type=Path, default=Path("data"), help="(default: %(default)s)")
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, metavar="")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS), metavar="")
-    parser.add_argument("--output", type=Path, default=Path("runs/accuracy"))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS), metavar="")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--output", type=Path, default=Path("runs/small-data"))
     options = parser.parse_args(arguments)
     if options.stage == "report":
-        return standings.report(options.output)
-    allowed = DEVELOPMENT if options.stage == "strengths" else TASKS
-    if held_out := set(options.tasks or ()) - set(allowed):
-        parser.error(f"{sorted(held_out)} are held out of tuning")
+        return print(table(options.output, "test"))
     warnings.filterwarnings("ignore", ".*skipped")
 
-    for name in options.tasks or allowed:
-        print(name)
+    for name in options.tasks:
+        print(name, flush=True)
         bench = Bench(name, options)
-        path = bench.folder / f"{options.stage}.json"
-        known = json.loads(path.read_text()) if path.exists() else {}
         if options.stage == "schedules":
-            result = known or bench.tune()
-        elif options.stage == "strengths":
-            result = bench.compare("strengths", candidates(options.methods), range(100, 102))
-        else:
-            asked = tuple(options.methods)
-            methods = {k: v for k, v in finalists(options.output).items() if k.startswith(asked)}
-            result = bench.compare("test", methods, range(5))
-        path.write_text(json.dumps(known | result))  # `--methods` must not drop the others
+            print(bench.tune())
+            continue
+        first = 0 if options.stage == "test" else 100
+        result = bench.compare(options.stage, range(first, first + options.seeds))
+        (bench.folder / f"{options.stage}.json").write_text(json.dumps(result))
+    if options.stage != "schedules":
+        print(table(options.output, options.stage))
 
 
 if __name__ == "__main__":
