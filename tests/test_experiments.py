@@ -130,7 +130,7 @@ def test_finetuning_benchmark(photos, monkeypatch, capsys):
     for module in (runs, finetuning):
         monkeypatch.setattr(module, "STAGES", 1)
     monkeypatch.setattr(finetuning, "FIRST_STEPS", 2)
-    for stage in ("tune", "test", "time", "report"):
+    for stage in ("tune", "test", "probe", "time", "report"):
         finetuning.main([stage, "--data", str(photos), "--output", str(photos), "--tasks", name])
     assert capsys.readouterr().out.count("±") == 12 and (photos / "finetuning.png").exists()
 
@@ -198,8 +198,8 @@ def test_speed_benchmark(capsys):
 def test_training_benchmark(capsys):
     training.main(["--steps", "1", "--rounds", "2"])
     assert capsys.readouterr().out.count("±") == 9
-    training.main(["--setup", "--networks", "dense", "--steps", "1"])
-    assert len(re.findall(r"\d\.\d{3} \|", capsys.readouterr().out)) == 8
+    training.main(["--fit-head", "--steps", "1", "--rounds", "2"])
+    assert re.search(r"\| dense \| [\d.]+ \| [\d.]+ ±", capsys.readouterr().out)
 
 
 @eager_backend

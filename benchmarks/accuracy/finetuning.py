@@ -2,6 +2,7 @@
 
 tune    finds each task's best baseline, and each rival's best strength, on validation data
 test    runs every method with three paired seeds, and scores it on test data
+probe   scores a tuned logistic regression on the pretrained features, to hold `fit_head` against
 time    times the steps and `fit_head`. It needs a quiet machine
 report  prints the tables, and draws the plot
 """
@@ -13,11 +14,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import keras
+
 import keras_cdm
 from benchmarks.accuracy import finetuning_report
 from benchmarks.accuracy.finetuning_report import BASELINE, BOTH, CONTRASTIVE, SMOOTHING
 from benchmarks.accuracy.pretrained import DEVELOPMENT, HELD_OUT, TASKS, Task
-from benchmarks.accuracy.runs import STAGES, Bench, Run
+from benchmarks.accuracy.runs import STAGES, Bench, Run, predict
 
 SEEDS = range(3)
 FIRST_STEPS = 200  # where the search for a length begins
@@ -101,6 +104,16 @@ def test(bench: Bench) -> dict[str, Any]:
     }
 
 
+def probe(bench: Bench) -> dict[str, Any]:
+    from sklearn.linear_model import LogisticRegression
+
+    backbone = keras.Model(bench.model.input, bench.head.input)
+    train, validation, test = ((predict(backbone, x), y) for x, y in bench.samples.values())
+    scale = train[0].var(axis=0).sum()
+    fits = [LogisticRegression(C=10.0**k / scale, max_iter=300).fit(*train) for k in range(6)]
+    return {"score": 100 * max(fits, key=lambda fit: fit.score(*validation)).score(*test)}
+
+
 def clock(bench: Bench) -> dict[str, Any]:
     """Seconds for `fit_head`, and for one step of each kind, once it is compiled."""
     run = Run(**json.loads(bench.path.with_name("tune.json").read_text())[BASELINE])
@@ -128,7 +141,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    stages = {"tune": tune, "test": test, "time": clock}
+    stages = {"tune": tune, "test": test, "probe": probe, "time": clock}
     parser.add_argument("stage", choices=[*stages, "report"])
     parser.add_argument("--data", type=Path, default=Path("data"), help="(default: %(default)s)")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=[*DEVELOPMENT, *HELD_OUT])

@@ -46,6 +46,13 @@ def gains_table(tested: Results) -> str:
     return tables.markdown(rows)
 
 
+def heads_table(tested: Results, probed: Results) -> str:
+    untrained = [tested[name]["ladders"][BOTH][0]["scores"][0] for name in probed]
+    rows = {"fit_head": untrained, "Logistic regression": [x["score"] for x in probed.values()]}
+    lines = [[name, *(f"{x:.1f}" for x in (*row, np.mean(row)))] for name, row in rows.items()]
+    return tables.markdown([["Head", *probed, "Mean"], *lines])
+
+
 def time_table(tested: Results, timed: Results) -> str:
     """The quickest run of each kind whose mean accuracy is at least the tuned baseline's."""
     rows = [["Task", "Baseline, s", "Ours: steps", "Ours, s", "Ours over the baseline"]]
@@ -93,5 +100,6 @@ def report(output: Path) -> None:
     for group in (HELD_OUT, DEVELOPMENT, FULL_SIZE):
         if part := {name: tested[name] for name in group if name in tested}:
             print(gains_table(part), end="\n\n")
+    print(heads_table(tested, read(output, "probe")), end="\n\n")
     print(time_table(tested, read(output, "time")))
     plot({x: tested[x] for x in HELD_OUT | DEVELOPMENT if x in tested}, output / "finetuning.png")

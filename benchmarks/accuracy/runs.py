@@ -67,8 +67,7 @@ class Bench:
             self.head.set_weights(head)
             self.train(run, seed)
             x, y = self.samples[split]
-            whole_batches = x[np.arange(-(-len(x) // 128) * 128) % len(x)]  # compiled once
-            logits = self.model.predict(whole_batches, 128, verbose=0)[: len(x)]
+            logits = predict(self.model, x)
             self.scores[run, seed, split] = score = 100 * float(np.mean(logits.argmax(1) == y))
             with self.path.open("a") as file:
                 print(json.dumps([run._asdict(), seed, split, score]), file=file)
@@ -128,6 +127,12 @@ class Bench:
 
 # What does not bear on the head's phase. A penalty on frozen features would do nothing there.
 SECOND_PHASE = {"rate": 0.0, "steps": 0, "frozen_norms": False, "penalty": "none", "factor": None}
+
+
+def predict(model: keras.Model, x: np.ndarray) -> np.ndarray:
+    """In whole batches, as a last, smaller one would be compiled anew."""
+    filled = x[np.arange(math.ceil(len(x) / 128) * 128) % len(x)]
+    return model.predict(filled, 128, verbose=0)[: len(x)]
 
 
 def regularizers(trainer: keras.Model) -> list[keras.Layer]:

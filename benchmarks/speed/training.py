@@ -1,14 +1,14 @@
-"""Times whole `fit` steps with each regularizer, or with --setup the one-off costs on ResNet50.
+"""Times whole `fit` steps with each regularizer, or `fit_head` beside `predict`.
 
 KERAS_BACKEND=jax python -m benchmarks.speed.training --networks dense resnet18
 """
 
 import argparse
-import subprocess
-import sys
+import contextlib
+import functools
+import io
 import time
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
@@ -84,29 +84,20 @@ def step_growth(name: str, options: argparse.Namespace) -> list[str]:
     return [name, f"{np.median(times[:, 0]):.2f}", *(tables.cell(g, "+.1f") for g in growth.T)]
 
 
-def timed(call: Callable[..., Any], *args: Any) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return call(*args), time.perf_counter() - start
+def head_cost(name: str, options: argparse.Namespace) -> list[str]:
+    """Each call gets a new model, so both times include compiling."""
 
+    def seconds(fits_head: bool) -> float:
+        model = network(name, options)
+        x, y = sample(model, options.steps * BATCH_SIZE)
+        start = time.perf_counter()
+        with contextlib.redirect_stdout(io.StringIO()):  # both show their progress
+            keras_cdm.fit_head(model, x, y) if fits_head else model.predict(x)
+        return time.perf_counter() - start
 
-def setup_costs(name: str, options: argparse.Namespace) -> dict[str, float]:
-    code = "import keras, time; t = time.time(); import keras_cdm; print(time.time() - t)"
-    costs = {"import, after Keras": float(subprocess.check_output([sys.executable, "-c", code]))}
-    model = network(name, options)
-    trainer, costs["attach"] = timed(keras_cdm.attach, model)
-    costs["detach"] = timed(keras_cdm.detach, trainer)[1]
-    by_hand = regularized(model, "cdm-layer")
-    costs["detach, hand-built"] = timed(keras_cdm.detach, by_hand)[1]
-    for label, candidate in {"plain": model, "attached": trainer}.items():
-        costs[f"first epoch, {label}"] = timed(stepper(candidate, options))[1]
-    x, y = sample(model, 256)
-    monitor = keras_cdm.CovarianceMonitor(networks.SITE, x, y)
-    monitor.set_model(trainer)
-    monitor.on_train_begin()
-    costs["monitor, 256 samples"] = timed(monitor.on_epoch_end, 0)[1]
-    model.predict(x, BATCH_SIZE, 0)
-    costs["predict, 256 samples"] = timed(model.predict, x, BATCH_SIZE, 0)[1]
-    return costs
+    calls = [functools.partial(seconds, fits_head) for fits_head in (False, True)]
+    predict, fit_head = timing.shuffled_rounds(calls, options.rounds).T
+    return [name, f"{np.median(predict):.2f}", tables.cell(fit_head / predict, ".2f")]
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -121,20 +112,18 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--xla", action="store_true", help="even where Keras would not choose it")
     parser.add_argument("--steps", type=int, default=20, help="per model and round")
     parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--setup", action="store_true")
+    parser.add_argument("--fit-head", action="store_true", help="on steps × 128 samples")
     options = parser.parse_args(arguments)
 
     keras.config.set_dtype_policy(options.policy)
     print(timing.BACKEND, timing.DEVICE, options.policy)
-    if options.setup:
-        for name in options.networks or ["resnet50"]:
-            rows = [
-                [step, f"{seconds:.3f}"] for step, seconds in setup_costs(name, options).items()
-            ]
-            print(tables.markdown([[name, "Seconds"], *rows]))
-        return
-    rows = [step_growth(name, options) for name in options.networks or ["dense"]]
-    print(tables.markdown([["Network", "Step, ms", *options.variants], *rows]))
+    measure = head_cost if options.fit_head else step_growth
+    columns = (
+        ["predict, s", "fit_head over it"] if options.fit_head else ["Step, ms", *options.variants]
+    )
+    print(tables.markdown([["Network", *columns]]))
+    for name in options.networks or ["dense"]:
+        print(f"| {' | '.join(measure(name, options))} |", flush=True)
 
 
 if __name__ == "__main__":
