@@ -110,7 +110,7 @@ def probe(bench: Bench) -> dict[str, Any]:
     backbone = keras.Model(bench.model.input, bench.head.input)
     train, validation, test = ((predict(backbone, x), y) for x, y in bench.samples.values())
     scale = train[0].var(axis=0).sum()
-    fits = [LogisticRegression(C=10.0**k / scale, max_iter=300).fit(*train) for k in range(6)]
+    fits = [LogisticRegression(alpha=scale / 10**k, max_iter=300).fit(*train) for k in range(6)]
     return {"score": 100 * max(fits, key=lambda fit: fit.score(*validation)).score(*test)}
 
 
