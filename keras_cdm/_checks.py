@@ -1,6 +1,5 @@
 """Early errors for bad arguments and shapes. Run-time asserts would vanish under XLA."""
 
-import gc
 import math
 from numbers import Integral, Real
 from typing import Any
@@ -53,21 +52,12 @@ def required_labels(labels: Any) -> Any:
     return labels
 
 
-def not_a_keras_regularizer(layer: keras.Layer, inputs: Any) -> None:
-    """Keras takes any callable as a regularizer, and would add our output to the loss.
-
-    The call looks like any other, so before the first one on real data, see who holds the layer.
-    """
-    suspect = not layer.built and keras.ops.is_tensor(inputs)
-    holders = gc.get_referrers(layer) if suspect else []
-    holders = [vars(holder) if isinstance(holder, keras.Layer) else holder for holder in holders]
-    if isinstance(inputs, keras.Variable) or any(
-        isinstance(holder, dict) and holder.get("activity_regularizer") is layer
-        for holder in holders
-    ):
+def not_a_weight(layer: keras.Layer, inputs: Any) -> None:
+    """Keras takes any callable as a weight's regularizer, and would add its output to the loss."""
+    if isinstance(inputs, keras.Variable):
         raise TypeError(
-            f"{type(layer).__name__} is a layer. Received it as an `activity_regularizer` or a "
-            "weight's regularizer. Call it on the activations, or use `keras_cdm.attach`."
+            f"{type(layer).__name__} is a layer. Received it as a weight's regularizer. "
+            "Call it on the activations, or use `keras_cdm.attach`."
         )
 
 

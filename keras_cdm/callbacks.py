@@ -9,7 +9,7 @@ from keras_cdm import _checks
 from keras_cdm._backend import Tensor
 from keras_cdm._diagnostics import covariance_statistics
 from keras_cdm.attachment import AttachedModel
-from keras_cdm.attachment.probe import Probe
+from keras_cdm.attachment.probe import probe_layer
 from keras_cdm.layers import Regularization
 
 
@@ -121,7 +121,7 @@ class CovarianceMonitor(keras.callbacks.Callback):
         self._steps = 0
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
-        self._probe = Probe(self.model, self.layer, self.data_format)
+        self._probe = probe_layer(self.model, self.layer, self.data_format)
         preprocessor = getattr(self.model, "preprocessor", None)  # keras-hub runs it in `predict`
         self._inputs = self.x if preprocessor is None else preprocessor(self.x)
         self._measure(None)

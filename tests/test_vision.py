@@ -19,7 +19,8 @@ tfds = pytest.importorskip("tensorflow_datasets")
 keras_cv = pytest.importorskip("keras_cv")
 keras_hub = pytest.importorskip("keras_hub")
 
-pytestmark = pytest.mark.vision
+# keras-hub turns arrays into a dataset, which Keras then declines to shuffle.
+pytestmark = [pytest.mark.vision, pytest.mark.filterwarnings("ignore:`shuffle=True` was passed")]
 
 IMAGES = np.random.default_rng(0).integers(256, size=(20, 32, 32, 3), dtype="uint8")
 
@@ -129,6 +130,7 @@ CLASSES = np.arange(20) % 2
 
 
 @pytest.mark.parametrize("kind", ["keras_cv", "resnet", "vit", "text", "lora"])
+@pytest.mark.filterwarnings("ignore:Skipping variable loading for optimizer")  # with LoRA
 def test_a_task_trains_on_raw_input_and_reloads(kind, tmp_path):
     task, x = (text_task(), TEXTS) if kind in ("text", "lora") else (image_task(kind), IMAGES)
     if kind == "lora":
@@ -136,7 +138,9 @@ def test_a_task_trains_on_raw_input_and_reloads(kind, tmp_path):
     if kind == "keras_cv":
         task.compile("adam", "sparse_categorical_crossentropy")
     keras_cdm.fit_head(task, x, CLASSES)
-    assert np.mean(task.predict(x, verbose=0).argmax(axis=1) == CLASSES) > 0.5
+    inputs = task.preprocess_samples(x) if kind != "keras_cv" else x
+    outputs = task(inputs, training=kind in ("keras_cv", "resnet"))  # their batch norms are new
+    assert np.mean(np.argmax(outputs, axis=1) == CLASSES) > 0.5
     trainer = keras_cdm.attach(task)
     assert (
         len(trainer.regularizers) > (kind in ("vit", "text", "lora")) and not trainer.frozen_sites
@@ -158,6 +162,29 @@ def test_a_task_trains_on_raw_input_and_reloads(kind, tmp_path):
     )
     if kind != "lora":  # Keras merges LoRA's weights when it saves, for any model
         assert loaded.optimizer.iterations.numpy() == 2
+
+
+def test_a_trainer_takes_raw_text_in_every_way_that_its_task_does():
+    def logs(wrap):
+        keras.utils.set_random_seed(0)
+        model = wrap(text_task())
+        model.compile(keras.optimizers.SGD(0.1), run_eagerly=True)  # with the task's own loss
+        texts, weights = np.array(TEXTS), {0: 1.0, 1: 3.0}
+        options = {"validation_split": 0.25, "class_weight": weights, "shuffle": False}
+        history = model.fit(texts, CLASSES, 8, verbose=0, **options).history
+        return [
+            history["loss"][0],
+            history["val_loss"][0],
+            model.train_on_batch(TEXTS, CLASSES)[0],
+            *model.test_on_batch(TEXTS, CLASSES),
+            *model.evaluate(TEXTS, CLASSES, verbose=0),
+            *model.predict_on_batch(TEXTS)[0],
+        ]
+
+    idle = keras_cdm.CDMRegularization(0)
+    np.testing.assert_allclose(logs(lambda x: keras_cdm.attach(x, idle)), logs(lambda x: x), 1e-4)
+    with pytest.raises(TypeError, match="arrays or a tf.data dataset"):
+        keras_cdm.attach(text_task()).fit(iter([(TEXTS, CLASSES)]))
 
 
 def test_the_middle_blocks_of_transformers():

@@ -1,4 +1,4 @@
-"""Adds regularizers to an existing model, and takes them out again."""
+"""`attach`: adds regularizers to an existing model."""
 
 import itertools
 import re
@@ -8,8 +8,8 @@ from typing import Any
 import keras
 
 from keras_cdm import _checks
-from keras_cdm.attachment import compiling, graphs
-from keras_cdm.attachment.trainer import AttachedModel
+from keras_cdm.attachment import compiling
+from keras_cdm.attachment.trainer import AttachedModel, check_overrides
 from keras_cdm.layers import Regularization
 from keras_cdm.layers.log import PenaltyLog
 from keras_cdm.layers.stateful import FACTOR
@@ -25,7 +25,7 @@ def attach(
     """Return a model that trains `model`'s weights with a penalty, from plain `fit(x, y)`.
 
     `model` keeps its structure. If it is compiled, so is the result, with a fresh optimizer,
-    unless a custom metric or schedule is not registered with Keras: `fit` then asks for `compile`.
+    unless a metric or a schedule cannot be copied: `fit` then asks you to `compile` the result.
 
     Args:
         model: A Functional, Sequential or subclassed model.
@@ -42,7 +42,7 @@ def attach(
     >>> hidden = keras.layers.Dense(16, "relu", name="hidden")
     >>> model = keras.Sequential([keras.Input((4,)), hidden, keras.layers.Dense(3, name="head")])
     >>> trainer = attach(model)
-    >>> list(trainer.regularizers), detach(trainer) is model
+    >>> list(trainer.regularizers), trainer.original is model
     (['head'], True)
     """
     _check_model(model)
@@ -58,26 +58,8 @@ def attach(
         trainer = AttachedModel(model, _by_site(regularizers), target)
     _name_logs(model, list(trainer.regularizers.values()))
     if options := compiling.arguments(model):
-        keras.Model.compile(trainer, **options)
-        trainer.check_loss()
+        trainer.compile(**options)
     return trainer
-
-
-def detach(model: keras.Model) -> keras.Model:
-    """Return a stock Keras model with the same weights, no regularizers and no label inputs.
-
-    Args:
-        model: The result of `attach`, or a Functional or Sequential model built with the layers.
-    """
-    if isinstance(model, AttachedModel):
-        model = model.original
-    plain = graphs.without(model, Regularization) if graphs.has_graph(model) else model
-    if hidden := {log.name for log in plain.metrics if isinstance(log, PenaltyLog)}:
-        raise ValueError(
-            f"Cannot remove {sorted(hidden)}, which a custom layer or model calls in its own code. "
-            "Call regularizers in the functional graph, or add them with `attach`."
-        )
-    return plain
 
 
 def with_labels(x: Any, y: Any, sample_weight: Any = None) -> tuple[Any, ...]:
@@ -129,15 +111,4 @@ def _check_model(model: keras.Model) -> None:
         raise ValueError(
             "This model is already attached. Attach all regularizers at once, to `detach(model)`."
         )
-    steps = [
-        name
-        for name in ("train_step", "test_step", "predict_step")
-        if graphs.overrides(model, name)
-    ]
-    if steps:
-        raise ValueError(
-            f"Expected a model that trains in Keras's steps. Received: a {type(model).__name__}, "
-            f"which overrides {steps}. Attach to the network that your step runs, call it there as "
-            '`network(x, labels=y, training=True)`, and add its `losses`. See "Custom training '
-            'steps" in the manual.'
-        )
+    check_overrides(model)

@@ -1,17 +1,16 @@
 """Reads what a model was compiled with, to compile another in the same way."""
 
-import gc
 import re
 import warnings
-from types import FunctionType
 from typing import Any
 
 import keras
 from keras.optimizers import Optimizer
 
 ADVICE = (
-    "A model's compile arguments can be copied only if its custom metrics and learning rates are "
-    "decorated with `keras.saving.register_keras_serializable()`, and are not lambdas."
+    "A model's compile arguments can be copied only if its metrics are names or Keras's metric "
+    "classes, and its learning rate is a number or one of Keras's schedules. Decorate your own "
+    "with `keras.saving.register_keras_serializable()`."
 )
 
 
@@ -24,7 +23,9 @@ def arguments(model: keras.Model) -> dict[str, Any] | None:
             config = keras.Model.get_compile_config(model)
         # Keras shows a model's metrics only through their configs.
         config = {key: value for key, value in config.items() if key not in ("optimizer", "loss")}
-        options = keras.saving.deserialize_keras_object(config, _users_functions(config))
+        if _has_unregistered_function(config):
+            return None
+        options = keras.saving.deserialize_keras_object(config)
         optimizer = model.optimizer and _fresh(model.optimizer)
     except TypeError, ValueError, NotImplementedError:
         return None
@@ -33,22 +34,12 @@ def arguments(model: keras.Model) -> dict[str, Any] | None:
     return {**options, "optimizer": optimizer, "loss": loss, "auto_scale_loss": False}
 
 
-def _users_functions(config: Any) -> dict[str, Any]:
-    """A config holds a function's bare name, which Keras would take for one of its own."""
-    leaves = dict(keras.tree.flatten_with_path(config))
-    paths = [
-        path for path, value in leaves.items() if (path[-1], value) == ("class_name", "function")
-    ]
-    names = {leaves[(*path[:-1], "config")] for path in paths}
-    alive = [x for x in gc.get_objects() if type(x) is FunctionType] if names else []
-    found = {}
-    for name in names:
-        namesakes = [function for function in alive if function.__name__ == name]
-        if own := [function for function in namesakes if "keras." not in str(function.__module__)]:
-            if len(namesakes) > 1:
-                raise ValueError(f"Several functions are called {name!r}.")
-            found[name] = own[0]
-    return found
+def _has_unregistered_function(config: Any) -> bool:
+    """A config holds such a function's bare name, which Keras could take for one of its own."""
+    if isinstance(config, dict) and config.get("class_name") == "function":
+        return keras.saving.get_registered_object(config["config"]) is None
+    parts = config.values() if isinstance(config, dict) else config
+    return keras.tree.is_nested(config) and any(map(_has_unregistered_function, parts))
 
 
 def _fresh(optimizer: Optimizer) -> Optimizer:

@@ -1,9 +1,7 @@
-"""Finds and removes layers in models, nested ones included.
-
-Every model built here shares its layers, and so its weights, with the one that it came from.
-"""
+"""Looks into Keras models: their inputs, outputs and layers, nested ones included."""
 
 import difflib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,7 +10,21 @@ from keras.layers import Layer
 
 
 def overrides(model: Any, method: str) -> bool:
+    """Whether the method is not Keras's own."""
     return getattr(model, method).__module__.partition(".")[0] != "keras"
+
+
+def has_users_method(model: keras.Model, name: str) -> bool:
+    """Whether the model's class has such a method, from outside Keras and keras-hub."""
+    method = getattr(type(model), name, None)
+    return inspect.isfunction(method) and method.__module__.split(".")[0] not in (
+        "keras",
+        "keras_hub",
+    )
+
+
+def takes_training(model: keras.Model) -> bool:
+    return "training" in inspect.signature(model.call).parameters
 
 
 def has_graph(layer: Any) -> bool:
@@ -37,9 +49,15 @@ def keys(structure: Any) -> list[str]:
     return ["/".join(map(str, path)) for path, _ in keras.tree.flatten_with_path(structure)]
 
 
-def input_names(model: keras.Model) -> list[str]:
-    inputs = endpoints(model)[0]
-    return keys(inputs) if isinstance(inputs, dict) else [tensor.name for tensor in model.inputs]
+def inputs_by_name(model: keras.Model, inputs: Any) -> dict[str, Any]:
+    """Inputs in a list get their names from the model's graph, if it has one."""
+    if isinstance(inputs, dict):
+        return dict(zip(keys(inputs), keras.tree.flatten(inputs), strict=True))
+    if not has_graph(model):
+        return {}
+    own = endpoints(model)[0]
+    names = keys(own) if isinstance(own, dict) else [tensor.name for tensor in model.inputs]
+    return dict(zip(names, keras.tree.flatten(inputs), strict=False))
 
 
 def output_names(model: keras.Model) -> list[str]:
@@ -150,56 +168,3 @@ def replay(model: keras.Model, call: Callable[..., Any]) -> tuple[Any, Any]:
         call_function=call,
     )
     return clone.input, clone.output
-
-
-def without(model: keras.Model, kind: type[Layer]) -> keras.Model:
-    """Bypass each pass-through layer of a kind, and drop the inputs that only they needed."""
-    return _without(model, kind)[0]
-
-
-def _without(model: keras.Model, kind: type[Layer]) -> tuple[keras.Model, list[bool]]:
-    """Also says which of the model's flattened inputs are left."""
-    if not any(isinstance(layer, kind) for _, layer in walk(model)):
-        return model, [True] * len(model.inputs)
-    nested = {id(layer): _without(layer, kind) for layer in model.layers if has_graph(layer)}
-    # The positions of the model's inputs that each tensor depends on, once the layers are gone.
-    origins = {id(tensor): {position} for position, tensor in enumerate(model.inputs)}
-
-    def origins_of(structure: Any) -> set[int]:
-        return set().union(*(origins.get(id(x), set()) for x in keras.tree.flatten(structure)))
-
-    def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not args:  # the first argument came by keyword
-            args = (kwargs.pop("inputs"),) if "inputs" in kwargs else ()
-        if isinstance(layer, kind):
-            return keras.tree.flatten(args[0])[0]
-        if id(layer) in nested:
-            layer, kept = nested[id(layer)]
-            if not all(kept):
-                args, kwargs["mask"] = (_keep(args[0], kept), *args[1:]), None
-        outputs = layer(*args, **kwargs)
-        for tensor in keras.tree.flatten(outputs):
-            origins[id(tensor)] = origins_of([args, kwargs])
-        return outputs
-
-    inputs, outputs = replay(model, call)
-    needed = origins_of(outputs)
-    kept = [position in needed for position in range(len(model.inputs))]
-    return keras.Model(inputs if all(kept) else _keep(inputs, kept), outputs, name=model.name), kept
-
-
-def _keep(structure: Any, kept: list[bool]) -> Any:
-    """Drop leaves from a structure of inputs. A list left with one item becomes that item."""
-    flags = keras.tree.pack_sequence_as(structure, kept)
-
-    def prune(node: Any, flag: Any) -> Any:
-        if not keras.tree.is_nested(node):
-            return node
-        keys = node.keys() if isinstance(node, dict) else range(len(node))
-        items = {k: prune(node[k], flag[k]) for k in keys if any(keras.tree.flatten(flag[k]))}
-        if isinstance(node, dict):
-            return items
-        values = list(items.values())
-        return values[0] if len(values) == 1 else values
-
-    return prune(structure, flags)

@@ -7,12 +7,13 @@ import numpy as np
 from keras import activations
 
 from keras_cdm import _checks
-from keras_cdm._backend import Tensor
-from keras_cdm.attachment import blocks, graphs, logits, samples, sites, taps
+from keras_cdm.attachment import graphs, samples, tasks
 from keras_cdm.attachment.discriminant import Moments, discriminant
-from keras_cdm.attachment.probe import Pool
+from keras_cdm.attachment.probe import Probe
+from keras_cdm.attachment.sites import blocks, logits
+from keras_cdm.attachment.sites.search import Plan, Search
+from keras_cdm.attachment.sites.site import LINEAR
 from keras_cdm.attachment.trainer import AttachedModel
-from keras_cdm.attachment.wiring import Wiring
 from keras_cdm.layers import DeCovRegularization, task_loss
 
 # The logits' standard deviation. Larger ones cost a dense network accuracy under its default.
@@ -56,20 +57,22 @@ def fit_head(
     if isinstance(model, AttachedModel):
         model, target = model.original, model.target if target is None else target
     features, moments, mixing = _Features(model, target), None, 0.0
-    wiring = features.wiring
+    select = features.search.target.select
+    loss = select(loss)
 
     print("Fitting the head")
     progress = keras.utils.Progbar(count)
     for done, batch in enumerate(batches, start=1):
-        if hasattr(model, "preprocess_samples"):  # keras-hub runs it in `fit`
+        if tasks.is_task(model):
             batch = keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(*batch))
         rows, weights = features.of(batch[0])
         if moments is None:
-            head = _checked_head(wiring, loss)
-            moments = Moments(rows.shape[1], max(2, head.kernel.shape[-1]))
-        if (given := wiring.select(batch[2])) is not None:
+            plan = features.plan
+            head = _checked_head(plan, loss)
+            moments = Moments(rows.shape[1], max(2, plan.outputs))
+        if (given := select(batch[2])) is not None:
             weights = weights * samples.to_numpy(given).reshape(-1)
-        memberships = _memberships(wiring, batch[1], loss, weights, len(moments.totals))
+        memberships = _memberships(select(batch[1]), weights, plan, loss)
         counted = memberships.any(axis=1)
         if not np.isfinite(rows[counted]).all():
             raise ValueError(
@@ -89,7 +92,7 @@ def fit_head(
     if count is None:
         progress.update(done, finalize=True)
 
-    has_blocks = blocks.has_blocks(wiring.sites[None].head_calls[0])
+    has_blocks = blocks.has_blocks(plan.sites[None].heads[0])
     spread = SPREAD_WITH_BLOCKS if has_blocks else SPREAD_IF_DENSE
     kernel, bias = discriminant(moments, spread, head.use_bias)
     if head.kernel.shape[-1] == 1:  # one logit stands for two
@@ -97,14 +100,13 @@ def fit_head(
     head.set_weights([kernel.reshape(head.kernel.shape), bias][: 1 + head.use_bias])
 
 
-class _Features(keras.Model):
+class _Features:
     """Predicts the pooled rows that enter the head."""
 
     def __init__(self, model: keras.Model, target: str | int | None) -> None:
-        super().__init__(autocast=False, name="features")
-        self.model, self.pool, self.size = model, Pool(), 0
-        self.wiring = Wiring(model, {None: DeCovRegularization(name="features")}, target)
-        self.built = True
+        # DeCov asks nothing of the labels or the sizes, so this just finds the site.
+        self.search = Search(model, {None: DeCovRegularization(name="features")}, target)
+        self.size = 0
 
     def of(self, inputs: Any) -> tuple[np.ndarray, np.ndarray]:
         """A batch's rows, and 0 for those that are wholly masked, else 1."""
@@ -117,7 +119,7 @@ class _Features(keras.Model):
         if size < self.size:
             inputs = samples.map_arrays(lambda x: x[np.arange(self.size) % size], inputs)
         try:
-            rows, weights = self.predict_on_batch(inputs)
+            rows, weights = self.probe.predict_on_batch(inputs)
         finally:
             for norm in self.new_norms:  # which have learnt from the batch
                 norm.moving_mean.assign(np.zeros(norm.moving_mean.shape))
@@ -125,15 +127,14 @@ class _Features(keras.Model):
         return rows[:size].astype("float64"), weights[:size].astype("float64")
 
     def _begin(self, inputs: Any) -> None:
-        if not self.model.built:
-            self.model(samples.map_arrays(lambda x: x[:1], inputs))
+        model = self.search.model
+        sample = samples.map_arrays(lambda x: keras.ops.convert_to_tensor(x[:1]), inputs)
+        if not model.built:
+            model(sample)
+        self.plan = self.search.from_graph() or self.search.from_inputs(sample, training=False)
         # Training will see these normalize each batch, so their blank statistics would mislead.
-        self.new_norms = list(filter(_is_new_norm, graphs.inner_layers(self.model)))
-
-    def call(self, inputs: Any) -> tuple[Tensor, Tensor]:
-        with taps.tapped(self.new_norms, training=True):
-            _, [(layer, activations, options), *_] = self.wiring.run(inputs, training=False)
-        return self.pool(activations, data_format=layer.data_format, **options)
+        self.new_norms = list(filter(_is_new_norm, graphs.inner_layers(model)))
+        self.probe = Probe(model, self.plan.sites[None], in_training=self.new_norms)
 
 
 def _mixing(totals: np.ndarray) -> float:
@@ -147,39 +148,37 @@ def _is_new_norm(layer: keras.Layer) -> bool:
     return not layer.moving_mean.numpy().any() and bool((layer.moving_variance.numpy() == 1).all())
 
 
-def _checked_head(wiring: Wiring, loss: Any) -> Any:
-    call, *others = wiring.sites[None].head_calls
+def _checked_head(plan: Plan, loss: Any) -> Any:
+    call, *others = plan.sites[None].heads
     head = call.layer
-    linear = isinstance(head, sites.LINEAR) and getattr(head, "groups", 1) == 1
+    linear = isinstance(head, LINEAR) and getattr(head, "groups", 1) == 1
     if others or call.number or not linear or set(getattr(head, "kernel_size", [1])) != {1}:
         raise ValueError(
             "Expected a head that is a dense layer or a 1 × 1 convolution, called once. "
             f"Received: '{head.name}', a {type(head).__name__}."
         )
-    plain = head.activation in (activations.linear, activations.log_softmax) or logits.squashing(
-        head
-    )
-    if head.lora_enabled or head.quantization_mode or not plain:
+    gives_logits = head.activation in (activations.linear, activations.log_softmax)
+    if head.lora_enabled or head.quantization_mode or not (gives_logits or logits.squashing(head)):
         raise ValueError(
             f"Cannot set the head '{head.name}', which has LoRA, is quantized, or has an "
             "activation other than softmax or sigmoid."
         )
-    loss, outputs = wiring.select(loss), head.kernel.shape[-1]
-    if outputs != wiring.outputs:
+    outputs = head.kernel.shape[-1]
+    if outputs != plan.outputs:
         raise ValueError(
-            f"Expected a head with a unit for each of the model's {wiring.outputs} outputs. "
+            f"Expected a head with a unit for each of the model's {plan.outputs} outputs. "
             f"Received: '{head.name}', the last layer with weights, which has {outputs}."
         )
-    task_loss.require_classes(loss, wiring.ending)
-    binary = task_loss.describe(loss, outputs, wiring.ending).sigmoid
-    if outputs > 1 and binary and wiring.ending != "softmax":
+    task_loss.require_classes(loss, plan.ending)
+    binary = task_loss.describe(loss, outputs, plan.ending).sigmoid
+    if outputs > 1 and binary and plan.ending != "softmax":
         raise ValueError(_ONE_CLASS + f"Received: a head of {outputs} sigmoids.")
     return head
 
 
-def _memberships(wiring: Wiring, y: Any, loss: Any, weights: np.ndarray, classes: int) -> Any:
+def _memberships(y: Any, weights: np.ndarray, plan: Plan, loss: Any) -> np.ndarray:
     """Each row's weight in each class, which is 0 throughout for an unlabelled row."""
-    labels = samples.to_numpy(_checks.required_labels(wiring.select(y)))
+    labels, classes = samples.to_numpy(_checks.required_labels(y)), max(2, plan.outputs)
     _checks.numeric_labels(labels)
     labels = labels.astype("float64").reshape(len(labels), -1)
     if len(labels) != len(weights) or labels.shape[1] not in (1, classes):
@@ -189,7 +188,7 @@ def _memberships(wiring: Wiring, y: Any, loss: Any, weights: np.ndarray, classes
         )
     if not (np.isfinite(weights) & (weights >= 0)).all():
         raise ValueError("`sample_weight` must be finite, and at least 0.")
-    loss, labels = wiring.select(loss), np.where(weights[:, None] > 0, labels, -1)
+    labels = np.where(weights[:, None] > 0, labels, -1)
     if labels.shape[1] > 1:
         totals = labels.sum(axis=1, keepdims=True).clip(0)
         if not ((totals < 1.01) & ((labels >= 0) | (labels.max(1, keepdims=True) <= 0))).all():
@@ -197,7 +196,7 @@ def _memberships(wiring: Wiring, y: Any, loss: Any, weights: np.ndarray, classes
         return weights[:, None] * labels.clip(0) / np.where(totals > 0, totals, 1)
 
     ids = np.where(labels == task_loss.ignored_class(loss), -1, labels)
-    soft = classes == 2 and task_loss.describe(loss, 1, wiring.ending).sigmoid
+    soft = classes == 2 and task_loss.describe(loss, 1, plan.ending).sigmoid
     if not ((ids <= classes - 1) & ((ids % 1 == 0) | bool(soft) & (ids >= 0))).all():
         raise ValueError(
             f"Expected class ids from 0 to {classes - 1}, not regression targets. Received: "

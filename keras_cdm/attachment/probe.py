@@ -1,52 +1,75 @@
-"""Reads a site's pooled activations outside training."""
+"""Predicts the activations at a site, for `fit_head` and the monitor."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
 from keras_cdm._backend import Tensor
-from keras_cdm.attachment import graphs
-from keras_cdm.attachment.attaching import detach
+from keras_cdm.attachment import graphs, reading, taps
+from keras_cdm.attachment.detaching import detach
+from keras_cdm.attachment.sites import logits, structure
+from keras_cdm.attachment.sites.site import LOGITS, Site, named
 from keras_cdm.attachment.trainer import AttachedModel
-from keras_cdm.attachment.wiring import Wiring
-from keras_cdm.layers import DeCovRegularization, Regularization
+from keras_cdm.layers import Regularization
 from keras_cdm.penalties.batches import prepare
 
 
 class Probe(keras.Model):
-    """Predicts a layer's pooled rows and their weights, so its maps are never all in memory."""
+    """Predicts a site's pooled rows and their weights, so its maps are never all in memory.
 
-    def __init__(self, model: keras.Model, name: str, data_format: str | None) -> None:
+    The layers `in_training` run in training mode, and the rest in inference mode.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        site: Site,
+        data_format: str | None = None,
+        in_training: Sequence[keras.Layer] = (),
+    ) -> None:
         super().__init__(autocast=False, name="probe")
-        model = model.original if isinstance(model, AttachedModel) else model
-        stand_in = DeCovRegularization(data_format=data_format, name="probe")
-        site = Wiring(model, {name: stand_in}, None).sites[name]
-        if len(site.makers) > 1:
-            raise ValueError(
-                f"Expected a layer that the model calls once. Received: {name!r}, called "
-                f"{len(site.makers)} times. Name a layer after it."
-            )
-        if isinstance(site.layer, Regularization) and site.makers:  # which `detach` takes out
-            name = site.makers[0].parents[0].layer.name
-        self.model = detach(model) if graphs.has_graph(model) else model
-        self.wiring = Wiring(self.model, {name: stand_in}, None)
-        self.pool = Pool()
+        self.model, self.site, self.in_training = model, site, in_training
+        self.pool = _Pool(data_format or site.data_format)
         self.built = True
 
     def call(self, inputs: Any) -> tuple[Tensor, Tensor]:
-        _, [(layer, activations, options), *_] = self.wiring.run(inputs, training=False)
-        return self.pool(activations, data_format=layer.data_format, **options)
+        with taps.tapped(self.in_training, training=True):
+            _, [(tensors, mask)] = reading.read(self.model, [self.site], inputs, training=False)
+        return self.pool(tensors[0], **({} if mask is None else {"mask": mask}))
 
 
-class Pool(keras.Layer):
+def probe_layer(model: keras.Model, name: str, data_format: str | None) -> Probe:
+    """A probe for a named site, which takes no label input."""
+    model = model.original if isinstance(model, AttachedModel) else model
+    site = _site(model, name)
+    if len(site.makers) > 1:
+        raise ValueError(
+            f"Expected a layer that the model calls once. Received: {name!r}, called "
+            f"{len(site.makers)} times. Name a layer after it."
+        )
+    if isinstance(site.layer, Regularization) and site.makers:  # which `detach` takes out
+        name = site.makers[0].parents[0].layer.name
+    if graphs.has_graph(model):
+        model = detach(model)
+    return Probe(model, _site(model, name), data_format)
+
+
+def _site(model: keras.Model, name: str) -> Site:
+    site = named(model, name, structure.of_graph(model) if graphs.has_graph(model) else None)
+    return logits.before_activation(site) if name.endswith(LOGITS) else site
+
+
+class _Pool(keras.Layer):
     """A layer, so that Keras hands it the activations' mask."""
 
-    def __init__(self) -> None:
+    def __init__(self, data_format: str | None) -> None:
         super().__init__(autocast=False)
+        self.data_format = data_format
         self.built = True
 
-    def call(self, inputs: Tensor, data_format: str, mask: Any = None) -> tuple[Tensor, Tensor]:
-        return prepare(inputs, None, None, mask, data_format)[:2]
+    def call(self, inputs: Tensor, mask: Any = None) -> tuple[Tensor, Tensor]:
+        return prepare(inputs, None, None, mask, self.data_format)[:2]
 
     def compute_mask(self, inputs: Tensor, previous_mask: Any) -> None:
         return None

@@ -13,7 +13,7 @@ type Batch = tuple[Any, Any, Any]
 def batches(x: Any, y: Any, sample_weight: Any, size: int) -> tuple[Iterator[Batch], int | None]:
     """The batches, and their number if it is known."""
     if keras.tree.is_nested(x) or hasattr(x, "shape"):
-        return _of_arrays(keras.tree.traverse(_as_array, (x, y, sample_weight)), size)
+        return _of_arrays(as_arrays((x, y, sample_weight)), size)
     if y is not None or sample_weight is not None:
         raise ValueError("A dataset brings its own targets and weights. Give it without `y`.")
     if isinstance(x, keras.utils.PyDataset):
@@ -55,13 +55,17 @@ def _of_arrays(data: Batch, size: int) -> tuple[Iterator[Batch], int]:
     return map(batch, range(0, len(order), size)), math.ceil(len(order) / size)
 
 
+def as_arrays(data: Any) -> Any:
+    return keras.tree.traverse(_as_array, data)
+
+
 def _as_array(data: Any) -> Any:
     """A list of numbers or strings is one array. None leaves other lists to be looked into."""
     if isinstance(data, list) and data and np.isscalar(first := keras.tree.flatten(data[0])[0]):
         return np.array(data, object if isinstance(first, str) else None)
     if hasattr(type(data), "tocsr"):
         return data.tocsr()
-    return to_numpy(data) if hasattr(data, "shape") else None
+    return to_numpy(data) if hasattr(data, "__array__") else None
 
 
 def map_arrays(function: Callable[[Any], Any], data: Any) -> Any:

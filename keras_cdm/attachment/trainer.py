@@ -2,42 +2,34 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from itertools import zip_longest
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 
 from keras_cdm import _backend
 from keras_cdm._backend import Tensor
-from keras_cdm.attachment import compiling, graphs, overrides, sites
-from keras_cdm.attachment.wiring import Wiring
-from keras_cdm.layers import Regularization
+from keras_cdm.attachment import compiling, graphs, reading, tasks
+from keras_cdm.attachment.sites import logits
+from keras_cdm.attachment.sites.search import Key, Plan, Search
+from keras_cdm.attachment.sites.site import renamed
+from keras_cdm.layers import Regularization, task_loss
 from keras_cdm.layers.base import serializable
 
 # Keras's training step hands a model `x` alone, so the targets ride along under these keys.
 _INPUTS, _LABELS, _WEIGHTS = "keras_cdm_inputs", "keras_cdm_labels", "keras_cdm_weights"
-# What `compile` and `fit` leave on a model. The trainer has its own.
-_TRAINING_STATE = {"optimizer", "loss", "history", "stop_training", "stop_evaluating"}
-_TRAINING_STATE |= {"stop_predicting", "train_function", "test_function", "predict_function"}
+_NOT_FOUND_YET = "(found at the model's first call)"
+# A trainer runs Keras's own versions of these.
+_TRAINING_METHODS = ["train_step", "test_step", "predict_step", "compute_metrics"]
+_TRAINING_METHODS += ["fit", "evaluate", "train_on_batch", "test_on_batch"]
 
-
-def _as_the_model_does(name: str) -> Callable[..., Any]:
-    stock = getattr(keras.Model, name)
-
-    @functools.wraps(stock)
-    def method(self: AttachedModel, *args: Any, **kwargs: Any) -> Any:
-        if not graphs.overrides(type(self.original), name):
-            return stock(self, *args, **kwargs)
-        view = overrides.view(self.original, self)
-        return getattr(type(view), name)(view, *args, **kwargs)
-
-    return method
+type Use = tuple[Regularization, Tensor, dict[str, Any]]  # a layer, its activations, its options
 
 
 @serializable
-class AttachedModel(keras.Model):
+class AttachedModel(tasks.TaskProxy):
     """Runs the original model and, in training, hands what passes its sites to the regularizers.
 
     They run beside the model, so a frozen backbone or `training=False` cannot switch them off.
@@ -47,44 +39,59 @@ class AttachedModel(keras.Model):
     def __init__(
         self,
         model: keras.Model,
-        regularizers: Mapping[Any, Regularization],
+        regularizers: Mapping[Key, Regularization],
         target: str | int | None = None,
         dtype: Any = None,
-        **options: Any,
+        factor: float | None = None,
+        older: bool = False,
     ) -> None:
-        wiring = Wiring(model, regularizers, target, **options)
-        # The policy decides whether `compile` scales the loss.
-        super().__init__(name=model.name, dtype=dtype or model.dtype_policy, autocast=False)
-        self.penalties = _Penalties(wiring.in_order, name="penalties")
-        self._model, self._wiring = model, wiring
-        self.built = model.built and wiring.ready
+        search = Search(model, dict(regularizers), target, factor, older)
+        plan = search.from_graph() or search.from_shapes()
+        super().__init__(model, dtype)
+        self.penalties = _Penalties(search.in_saved_order())
+        self._search, self._takes_training = search, graphs.takes_training(model)
+        self._own_loss = graphs.overrides(model, "compute_loss")
+        self._adopt(plan)
+        layers = self.penalties.regularizers
+        self.built = model.built and bool(layers) and all(layer.built for layer in layers)
 
-    @property
-    def original(self) -> keras.Model:
-        return self._wiring.model
+    def _adopt(self, plan: Plan | None) -> None:
+        self._plan = plan
+        if plan and not self._search.regularizers:  # the default's layers have just been chosen
+            self._search.regularizers = plan.regularizers
+            self.penalties.regularizers.extend(plan.regularizers.values())
 
     @property
     def regularizers(self) -> dict[str, Regularization]:
-        """The regularizer of each site."""
-        return self._wiring.names()
+        """The regularizer of each site. The default's are in the order of depth."""
+        layers = self._search.regularizers
+        names = {key: site.name for key, site in self._plan.sites.items()} if self._plan else {}
+        keys = sorted(layers, key=lambda key: key is None)
+        return {names.get(key) or key or _NOT_FOUND_YET: layers[key] for key in keys}
 
     @property
     def target(self) -> str | int | None:
-        return self._wiring.target
+        return self._search.target_key
 
     @property
     def pending_factor(self) -> float | None:
         """The factor of the default's layers while they wait for the model's first call."""
-        return None if self._wiring.regularizers else self._wiring.factor
+        return None if self._search.regularizers else self._search.factor
 
     @pending_factor.setter
     def pending_factor(self, value: float) -> None:
-        self._wiring.factor = value
+        self._search.factor = value
 
     @property
     def frozen_sites(self) -> list[str]:
         """The sites before which the model's graph shows no trainable weight."""
-        return [site.name for site in self._wiring.sites.values() if site.frozen]
+        sites = self._plan.sites.values() if self._plan else []
+        return [site.name for site in sites if site.frozen]
+
+    def build(self, input_shape: Any) -> None:
+        if not self.original.built and graphs.overrides(type(self.original), "build"):
+            self.original.build(_inputs(input_shape))
+            self._adopt(self._plan or self._search.from_shapes())
 
     def call(
         self,
@@ -96,92 +103,83 @@ class AttachedModel(keras.Model):
     ) -> Any:
         if isinstance(inputs, dict) and _INPUTS in inputs:
             inputs, labels, sample_weight = map(inputs.get, (_INPUTS, _LABELS, _WEIGHTS))
-        # Keras's steps do not tell such a model that it is training, so neither do we.
-        kwargs["training"] = training if self._wiring.takes_training else training and None
+        # Keras's steps do not tell a model without this argument that it is training.
+        in_training = self._takes_training or None
+        if self._plan is None:
+            self._adopt(self._search.from_inputs(inputs, **kwargs, training=in_training))
         if not (labels is not None if training is None else training):
-            outputs = self._wiring.infer(inputs, **kwargs)
-            self._adopt_layers()
-            self._record_inference()
-            return outputs
-        outputs, found = self._wiring.run(inputs, vars(self).get("loss"), **kwargs)
-        self._adopt_layers()
-        self.penalties(run=lambda: found, labels=labels, sample_weight=sample_weight)
-        self._wiring.added = self.penalties.losses
+            self.penalties.record_inference()
+            return self.original(inputs, **kwargs, training=training)
+        self._refuse_regression()
+        outputs, uses = self._read(inputs, **kwargs, training=training and in_training)
+        self.penalties(uses=lambda: uses, labels=labels, sample_weight=sample_weight)
+        if self._own_loss:
+            self.penalties.latest.losses = self.penalties.losses
         return outputs
 
-    def _adopt_layers(self) -> None:
-        """The default's may have been chosen only in this call."""
-        if not self.penalties.regularizers:
-            self.penalties.regularizers.extend(self._wiring.in_order)
+    def _read(self, inputs: Any, **kwargs: Any) -> tuple[Any, list[Use]]:
+        plan = self._plan
+        assert plan is not None
+        outputs, readings = reading.read(self.original, [*plan.sites.values()], inputs, **kwargs)
+        uses = []
+        for (key, site), (tensors, mask) in zip(plan.sites.items(), readings, strict=True):
+            layer, options = plan.regularizers[key], {} if mask is None else {"mask": mask}
+            if layer.reads_loss:
+                options["loss"] = task_loss.describe(self._target_loss(), plan.outputs, plan.ending)
+            if site.output is not None:
+                tensors = [logits.of_output(tensors[0], options["loss"])]
+            uses += [(layer, tensor, options) for tensor in tensors]
+        return outputs, uses
 
-    def _record_inference(self) -> None:
-        for regularizer in self.penalties.regularizers:
-            regularizer.log.record_inference()
+    def _target_loss(self) -> Any:
+        return self._search.target.select(vars(self).get("loss"))
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
-        return None  # the outputs already have theirs
+    def _refuse_regression(self) -> None:
+        if self._plan and self._search.needs_labels and not self._search.older:
+            task_loss.require_classes(self._target_loss(), self._plan.ending)
 
     def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        self._record_inference()
+        self.penalties.record_inference()
         return self.original(inputs)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
-        return self.original.compute_output_shape(input_shape)
+    @functools.wraps(keras.Model.compile)
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        options = tasks.by_name(keras.Model.compile, args, kwargs)
+        if tasks.is_task(self.original):  # whose own `compile` has other defaults
+            own = compiling.arguments(self.original) or {}
+            for key in own.keys() & {"optimizer", "loss", "metrics"}:
+                if options.get(key, "auto") == "auto":
+                    options[key] = own[key]
+        super().compile(**options)
+        if self._own_loss:  # which may use the model's compiled loss, or its optimizer
+            keras.Model.compile(self.original, **options | {"optimizer": self.optimizer})
+        self._refuse_regression()
 
-    def build(self, input_shape: Any) -> None:
-        if not self.original.built and graphs.overrides(type(self.original), "build"):
-            self.original.build(input_shape)
-            self._wiring.trace()
-            self._adopt_layers()
-
-    def train_step(self, *args: Any) -> Any:
-        *state, data = args  # JAX passes its state first
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        loss = vars(self).get("loss")
-        labels, weights = self._wiring.labels(y, loss), self._wiring.weights(sample_weight, loss)
-        extras = {_LABELS: labels, _WEIGHTS: weights}
-        x = {_INPUTS: x, **{key: value for key, value in extras.items() if value is not None}}
-        return super().train_step(*state, (x, y, sample_weight))
+    @functools.wraps(keras.Model.fit)
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        check_overrides(self.original)  # a loaded trainer has not been through `attach`
+        if self.original.compiled and not self.compiled:
+            raise ValueError(
+                f"Call `compile` on the model that `attach` returned. {compiling.ADVICE}"
+            )
+        for callback in keras.tree.flatten(kwargs.get("callbacks")):
+            is_checkpoint = isinstance(callback, keras.callbacks.ModelCheckpoint)
+            if is_checkpoint and not callback.save_weights_only:
+                _refuse_legacy(callback.filepath)
+        return super().fit(*args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> None:
         if force or self.train_function is None:
             super().make_train_function(force)
             self.train_function: Any = _backend.keeping_weights(self, self.train_function)
 
-    @functools.wraps(keras.Model.compile)
-    def compile(self, *args: Any, **kwargs: Any) -> None:
-        _as_the_model_does("compile")(self, *args, **kwargs)
-        self.check_loss()
-
-    def check_loss(self) -> None:
-        self._wiring.check(vars(self).get("loss"))
-
-    evaluate = _as_the_model_does("evaluate")
-    predict = _as_the_model_does("predict")
-    train_on_batch = _as_the_model_does("train_on_batch")
-    test_on_batch = _as_the_model_does("test_on_batch")
-    predict_on_batch = _as_the_model_does("predict_on_batch")
-
-    @functools.wraps(keras.Model.fit)
-    def fit(self, *args: Any, **kwargs: Any) -> Any:
-        if self.original.compiled and not self.compiled:
-            raise ValueError(
-                f"Call `compile` on the model that `attach` returned. {compiling.ADVICE}"
-            )
-        for callback in keras.tree.flatten(kwargs.get("callbacks")):
-            if (
-                isinstance(callback, keras.callbacks.ModelCheckpoint)
-                and not callback.save_weights_only
-            ):
-                _refuse_legacy(callback.filepath)
-        return _as_the_model_does("fit")(self, *args, **kwargs)
-
-    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        _refuse_legacy(filepath)
-        super().save(filepath, *args, **kwargs)
-
-    def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        return _as_the_model_does("compute_metrics")(self, _inputs(x), y, y_pred, sample_weight)
+    def train_step(self, *args: Any) -> Any:
+        *state, data = args  # JAX passes its state first
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
+        target, loss = self._search.target, vars(self).get("loss")
+        extras = {_LABELS: target.labels(y, loss), _WEIGHTS: target.weights(sample_weight, loss)}
+        x = {_INPUTS: x, **{key: value for key, value in extras.items() if value is not None}}
+        return super().train_step(*state, (x, y, sample_weight))
 
     def compute_loss(
         self,
@@ -191,55 +189,30 @@ class AttachedModel(keras.Model):
         sample_weight: Any = None,
         training: bool = True,
     ) -> Tensor:
-        if not graphs.overrides(type(self.original), "compute_loss"):
+        if not self._own_loss:
             return super().compute_loss(x, y, y_pred, sample_weight, training)
-        view = overrides.view(self.original, self)
-        takes_training = "training" in inspect.signature(view.compute_loss).parameters
-        extra = {"training": training} if takes_training else {}
-        loss = view.compute_loss(_inputs(x), y, y_pred, sample_weight, **extra)
-        if {"losses", "compute_loss"} & set(view.asked) or not training:
-            return loss
-        return loss + sum(self._wiring.added) / _backend.replicas()
+        ours = set(map(id, self.penalties.latest.losses))
+        penalties = [loss for loss in self.losses if id(loss) in ours]
+        others = [loss for loss in self.losses if id(loss) not in ours]
+        # On JAX, only the model that is being fitted keeps the losses of the forward pass.
+        for loss in others[: len(others) - len(self.original.losses)]:
+            self.original.add_loss(loss)
+        compute = self.original.compute_loss
+        extra = (
+            {"training": training} if "training" in inspect.signature(compute).parameters else {}
+        )
+        loss = compute(_inputs(x), y, y_pred, sample_weight, **extra)
+        return loss + sum(penalties) / _backend.replicas()
 
     @property
     def metrics(self) -> list[keras.Metric]:
         # Keras leaves out the metrics that a nested model holds itself, as the original now is.
+        own = list(keras.Layer.metrics.fget(self.original))
+        if self._own_loss:  # the original's compiled loss tracks each output's part
+            own += [x for x in self.original.metrics if x.name not in ("loss", "compile_metrics")]
         inner = {id(metric) for layer in self.layers for metric in layer.metrics}
-        own = [m for m in keras.Layer.metrics.fget(self.original) if id(m) not in inner]
+        own = [metric for metric in own if id(metric) not in inner]
         return list({id(metric): metric for metric in super().metrics + own}.values())
-
-    @property
-    def layers(self) -> list[keras.Layer]:
-        return self.original.layers
-
-    @property
-    def weights(self) -> list[keras.Variable]:
-        return self.original.weights
-
-    @property
-    def trainable(self) -> bool:
-        return self.original.trainable
-
-    @trainable.setter
-    def trainable(self, value: bool) -> None:
-        self.original.trainable = value
-
-    @property
-    def input(self) -> Any:
-        return graphs.endpoints(self.original)[0]
-
-    @property
-    def output(self) -> Any:
-        warnings.warn(
-            "This is the original model's output. A model built on it trains without the penalty, "
-            "unless you attach to it again.",
-            stacklevel=2,
-        )
-        return graphs.endpoints(self.original)[1]
-
-    @property
-    def outputs(self) -> list[keras.KerasTensor]:
-        return keras.tree.flatten(self.output)
 
     def summary(
         self, *args: Any, print_fn: Callable[[str], Any] | None = None, **kwargs: Any
@@ -248,79 +221,23 @@ class AttachedModel(keras.Model):
         for site, layer in self.regularizers.items():
             (print_fn or print)(f" {type(layer).__name__} '{layer.name}' on {site}")
 
-    def export(self, *args: Any, **kwargs: Any) -> Any:
-        return self.original.export(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if self._is_the_originals(name):
-            value = getattr(self.original, name)
-            if inspect.ismethod(value) and value.__self__ is self.original:  # it may call `fit`
-                return functools.partial(value.__func__, overrides.view(self.original, self))
-            return value
-        if hasattr(super(), "__getattr__"):  # torch keeps modules outside `__dict__`
-            return super().__getattr__(name)
-        raise AttributeError(f"'{type(self).__name__}' object has no attribute {name!r}")
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_the_originals(name):
-            setattr(self.original, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def _is_the_originals(self, name: str) -> bool:
-        return (
-            "_wiring" in vars(self)
-            and not name.startswith("_")
-            and name not in {"penalties", *_TRAINING_STATE}
-            and name not in vars(self)
-            and not hasattr(type(self), name)
-            and hasattr(self.original, name)
-        )
-
-    # Keras saves weights under the names that `dir` gives, in their order, and a graph's `layers`
-    # first. The following keep the original's layout, so that weight files pass between the two.
-
-    def __dir__(self) -> list[str]:
-        own = set(super().__dir__()) - {"_model", "original", "outputs", "regularizers"}
-        if graphs.has_graph(self.original):
-            return list(own)
-        return list(
-            own - {"outside_the_graph"} | set(filter(self._is_the_originals, dir(self.original)))
-        )
-
-    @property
-    def outside_the_graph(self) -> list[Any]:
-        names = filter(self._is_the_originals, sorted(dir(self.original)))
-        return [
-            x
-            for name in names
-            for x in keras.tree.flatten(getattr(self.original, name))
-            if isinstance(x, keras.Layer)
-        ]
-
-    def save_own_variables(self, store: Any) -> None:
-        self.original.save_own_variables(store)
-
-    def load_own_variables(self, store: Any) -> None:
-        self.original.load_own_variables(store)
+    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        _refuse_legacy(filepath)
+        super().save(filepath, *args, **kwargs)
 
     def get_config(self) -> dict[str, Any]:
-        # Configs lose their "module" while `keras.saving.save_model` writes the legacy format.
-        sample = keras.Sequential([keras.layers.Identity(name="sample")], name="sample")
-        if "module" not in sample.get_config()["layers"][0]:
-            _refuse_legacy(".h5")
         original = keras.saving.serialize_keras_object(self.original)
         original.pop("compile_config", None)
-        by_name = {layer.name: layer for layer in self._wiring.regularizers.values()}
+        layers = self._search.regularizers
         return {
             "model": original,
-            "regularizers": keras.saving.serialize_keras_object(list(by_name.values())),
-            "sites": [[site, layer.name] for site, layer in self._wiring.regularizers.items()],
-            "positions": self._wiring.positions(),
-            "target": self._wiring.target,
+            "regularizers": keras.saving.serialize_keras_object([*dict.fromkeys(layers.values())]),
+            "sites": [[site, layer.name] for site, layer in layers.items()],
+            "positions": self._search.positions(),
+            "target": self.target,
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
-            "factor": self._wiring.factor,
-            "older": self._wiring.older,
+            "factor": self._search.factor,
+            "older": self._search.older,
         }
 
     @classmethod
@@ -332,18 +249,58 @@ class AttachedModel(keras.Model):
             model.build_from_config(config["model"]["build_config"])  # Keras 3.16 would do it later
         by_name = {layer.name: layer for layer in layers}
         regularizers = {
-            site if position is None else sites.renamed(model, site, position): by_name[name]
+            site if position is None else renamed(model, site, position): by_name[name]
             for (site, name), position in zip_longest(config["sites"], config.get("positions", []))
         }
         # Format 1 has no policy, but its regularizers were made under the trainer's.
         dtype = config.get("dtype") or layers[0].dtype_policy
-        options = {"factor": config.get("factor"), "older": config.get("older", True)}
-        return cls(model, regularizers, config["target"], dtype, **options)
+        older = config.get("older", True)
+        return cls(model, regularizers, config["target"], dtype, config.get("factor"), older)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        keras.Model.compile(self, **keras.saving.deserialize_keras_object(config))
+        self.compile(**keras.saving.deserialize_keras_object(config))
         if self.optimizer and self.original.built:
             self.optimizer.build(self.trainable_variables)
+
+
+class _Penalties(keras.Layer):
+    """Calls each regularizer on its activations, as one layer so that Keras keeps every loss."""
+
+    def __init__(self, regularizers: list[Regularization]) -> None:
+        super().__init__(autocast=False, name="penalties")
+        self.regularizers = regularizers
+        self.latest = SimpleNamespace(losses=[])  # out of sight of Keras's tracking
+        self.supports_masking = self.built = True
+
+    def call(self, uses: Callable[[], list[Use]], labels: Any, sample_weight: Any) -> list[Tensor]:
+        """`uses` hides its list of layers and tensors from Keras, which takes no such mixture."""
+        if sample_weight is not None and (rank := len(sample_weight.shape)) > 1:
+            sample_weight = keras.ops.mean(sample_weight, tuple(range(1, rank)))  # of its steps
+        for layer, activations, options in uses():
+            if layer.needs_labels and labels is None:
+                raise ValueError(
+                    f"'{layer.name}' needs labels to train, but received none. Give `fit` "
+                    "the targets, or call `model(x, labels=y, training=True)` in a custom loop. "
+                    "To put layers around a model, do that first, and attach to the result."
+                )
+            inputs = [activations, labels] if layer.needs_labels else activations
+            layer(inputs, sample_weight=sample_weight, training=True, **options)
+        return []
+
+    def record_inference(self) -> None:
+        for layer in self.regularizers:
+            layer.log.record_inference()
+
+
+def check_overrides(model: keras.Model) -> None:
+    """Refuse a model that trains in its own way. keras-hub's only adds the preprocessing."""
+    if own := [name for name in _TRAINING_METHODS if graphs.has_users_method(model, name)]:
+        raise ValueError(
+            f"Expected a model that trains as Keras's do. Received: a {type(model).__name__}, "
+            f"which overrides {own}. Attach to the network that it runs, call that in your step as "
+            '`network(x, labels=y, training=True)`, and add its `losses`. See "Custom training '
+            'steps" in the manual.'
+        )
 
 
 def _refuse_legacy(path: Any) -> None:
@@ -356,27 +313,3 @@ def _refuse_legacy(path: Any) -> None:
 
 def _inputs(x: Any) -> Any:
     return x[_INPUTS] if isinstance(x, dict) and _INPUTS in x else x
-
-
-class _Penalties(keras.Layer):
-    """Calls each regularizer on its activations, as one layer so that Keras keeps every loss."""
-
-    def __init__(self, regularizers: list[Regularization], **kwargs: Any) -> None:
-        super().__init__(autocast=False, **kwargs)
-        self.regularizers = regularizers
-        self.supports_masking = self.built = True
-
-    def call(self, run: Callable[[], list[Any]], labels: Any, sample_weight: Any) -> list[Tensor]:
-        """`run` hides its list of layers and tensors from Keras, which takes no such mixture."""
-        if sample_weight is not None and (rank := len(sample_weight.shape)) > 1:
-            sample_weight = keras.ops.mean(sample_weight, tuple(range(1, rank)))  # of its steps
-        for regularizer, x, options in run():
-            if regularizer.needs_labels and labels is None:
-                raise ValueError(
-                    f"'{regularizer.name}' needs labels to train, but received none. Give `fit` "
-                    "the targets, or call `model(x, labels=y, training=True)` in a custom loop. "
-                    "To put layers around a model, do that first, and attach to the result."
-                )
-            inputs = [x, labels] if regularizer.needs_labels else x
-            regularizer(inputs, sample_weight=sample_weight, training=True, **options)
-        return []

@@ -87,7 +87,7 @@ class Regularization(keras.layers.Layer):
             self.changed_factor.assign(store["0"])
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        _checks.not_a_keras_regularizer(self, inputs)
+        _checks.not_a_weight(self, inputs)
         for value in keras.tree.flatten(inputs):
             _checks.numeric_labels(value)  # before Keras fails to convert strings
         return super().__call__(inputs, *args, **kwargs)

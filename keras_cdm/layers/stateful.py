@@ -42,7 +42,7 @@ class StatefulRegularization(Regularization):
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not self.built:  # `build` would stumble over these faults before the call named them
-            _checks.not_a_keras_regularizer(self, inputs)
+            _checks.not_a_weight(self, inputs)
             _checks.shapes(*self._unpack(inputs), None)
         return super().__call__(inputs, *args, **kwargs)
 

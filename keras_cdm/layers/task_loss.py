@@ -44,6 +44,7 @@ UNKNOWN = TaskLoss()
 
 def describe(loss: Any, outputs: int, ending: str | None) -> TaskLoss:
     """`ending` is the model's, from `logits.ending`."""
+    loss = _resolved(loss)
     per_output = _is(loss, _BINARY + _HINGE + _REGRESSION)
     squashed = ending in ("softmax", "sigmoid")
     scale = (1 / outputs if per_output else 1.0) / (8 if _is(loss, _FOCAL) else 1)
@@ -56,7 +57,7 @@ def describe(loss: Any, outputs: int, ending: str | None) -> TaskLoss:
 
 
 def require_classes(loss: Any, ending: str | None) -> None:
-    if ending == "neither" and _is(loss, _REGRESSION):
+    if ending == "neither" and _is(_resolved(loss), _REGRESSION):
         raise ValueError(
             "Expected a classifier. Received: a model with a regression loss and no softmax or "
             f"sigmoid at its end, whose targets are not classes: loss={loss!r}. For classes, use "
@@ -72,7 +73,10 @@ def _config(loss: Any) -> dict[str, Any]:
     return loss.get_config() if isinstance(loss, losses.Loss) else {}
 
 
-def _is(loss: Any, kinds: list[tuple[type, Any]]) -> bool:
+def _resolved(loss: Any) -> Any:
     # Only `compile` knows these two names, and picks a cross-entropy for them by the shapes.
-    loss = None if loss in ("crossentropy", "ce") else losses.get(loss)
+    return None if loss in ("crossentropy", "ce") else losses.get(loss)
+
+
+def _is(loss: Any, kinds: list[tuple[type, Any]]) -> bool:
     return any(isinstance(loss, kind) or loss is function for kind, function in kinds)

@@ -273,15 +273,10 @@ def test_mixed_precision():
 
 
 def test_errors():
-    class OwnStep(keras.Model):
-        def train_step(self, data):
-            return {}
-
     model = classifier()
     tagger = keras.Sequential([keras.Input((5, 6)), layers.Dense(3, name="tags")])
     for arguments, message in [
         ((model, {"hiden": cdm()}), r"nearest names are \['/hidden'"),
-        ((OwnStep(model.input, model.output),), "overrides.*train_step.*labels=y"),
         (("model.keras",), "Expected a Keras model"),
         ((model, {}), "or a dict"),
         ((model, {"hidden": keras_cdm.CDMRegularization}), "or a dict"),

@@ -107,6 +107,35 @@ def test_a_subclassed_model_without_a_training_argument_trains_as_it_did():
     ]
 
 
+def test_a_subclassed_model_is_built_for_the_shape_of_its_inputs():
+    class Late(keras.Model):
+        def build(self, input_shape):
+            self.hidden, self.top = layers.Dense(input_shape[1]), layers.Dense(3, "softmax")
+
+        def call(self, x):
+            return self.top(self.hidden(x))
+
+    assert fit(compiled(keras_cdm.attach(Late(), cdm())))["cdm_skipped"] == [0]
+
+
+def test_a_model_whose_call_needs_values():
+    class Eager(Subclassed):
+        def call(self, x):
+            return self.top(self.hidden(x / float(np.abs(to_numpy(x)).max())))
+
+    model = Eager()
+    model.hidden.build(X.shape), model.top.build((None, 12))
+    model(X)
+    assert_penalises(keras_cdm.attach(model, cdm()), X, model.hidden(X / np.abs(X).max()))
+
+
+def test_a_named_site_inside_a_subclassed_model_inside_a_graph():
+    inner = Subclassed()
+    model = keras.Sequential([keras.Input((6,)), inner, layers.Dense(3)])
+    trainer = keras_cdm.attach(model, {"hidden": keras_cdm.PrototypeRegularization()})
+    assert trainer.regularizers["hidden"].prototypes.shape == (3, 12)
+
+
 def test_a_sequential_model_that_is_not_built_yet():
     model = keras.Sequential([layers.Dense(8, name="hidden"), layers.Dense(3, "softmax")])
     trainer = compiled(keras_cdm.attach(model, cdm()))

@@ -83,7 +83,6 @@ def test_the_legacy_format_loads_or_is_refused_before_training(form, tmp_path):
     trainer = compiled(attached())
     for attempt in (
         lambda: trainer.save(path),
-        lambda: keras.saving.save_model(trainer, path),
         lambda: fit(trainer, callbacks=[keras.callbacks.ModelCheckpoint(path)]),
     ):
         with pytest.raises(ValueError, match=r"\.keras.*detach"):
@@ -116,18 +115,18 @@ def test_a_custom_function_is_never_swapped_for_its_namesake():
     assert fit(keras_cdm.attach(compiled(classifier(), mean_squared_error), cdm(factor=0)))[
         "loss"
     ] == [5]
-    trainer = keras_cdm.attach(compiled(classifier(), metrics=[sparse_categorical_accuracy]))
-    with pytest.raises(ValueError, match="compile"):
-        fit(trainer)
+    wrapped = keras.metrics.MeanMetricWrapper(sparse_categorical_accuracy)
+    for metric in (sparse_categorical_accuracy, wrapped):
+        with pytest.raises(ValueError, match="Call `compile`"):
+            fit(keras_cdm.attach(compiled(classifier(), metrics=[metric])))
 
+    @keras.saving.register_keras_serializable("tests")
     def always_nine(y, predictions):
         return 9 + 0 * predictions[:, 0]
 
-    model = compiled(
-        classifier(), metrics=[always_nine, keras.losses.sparse_categorical_crossentropy]
-    )
-    history = fit(keras_cdm.attach(model))
-    assert history["always_nine"] == [9] and "sparse_categorical_crossentropy" in history
+    assert fit(keras_cdm.attach(compiled(classifier(), metrics=[always_nine])))["always_nine"] == [
+        9
+    ]
 
 
 @pytest.mark.parametrize("scaled", [False, True])
@@ -164,6 +163,10 @@ def test_an_overridden_compute_loss_gets_the_penalty_once(style):
             return own + (sum(self.losses) if style == "losses" else 0)
 
     model, plain = classifier(), compiled(attached())
+    if style != "neither":  # the model's other losses must stay too
+        for each in (model, plain):
+            each.get_layer("hidden").activity_regularizer = keras.regularizers.L2(0.01)
+            each.get_layer("classes").kernel.regularizer = keras.regularizers.L2(0.01)
     trainer = compiled(keras_cdm.attach(Own(model.input, model.output), cdm()))
     actual, expected = (fit(each, validation_data=(X, LABELS)) for each in (trainer, plain))
     assert_same_weights(trainer, plain)
@@ -172,22 +175,30 @@ def test_an_overridden_compute_loss_gets_the_penalty_once(style):
     assert style == "super" or actual["val_own"][0] > 3
 
 
-def test_overridden_fit_and_attributes_reach_the_trainer():
-    class Halving(keras.Model):
-        def fit(self, x, y, **kwargs):
-            return super().fit(x * self.scale, y, **kwargs)
+def test_attributes_reach_the_original_but_its_methods_cannot_skip_the_penalty():
+    class Own(keras.Model):
+        def predict(self, x, **kwargs):
+            return self.scale * super().predict(x, **kwargs)
 
         def learn(self):
             return fit(self)
 
-    model, plain = classifier(), compiled(attached())
-    model = Halving(model.input, model.output)
-    model.scale = 1.0
-    trainer = compiled(keras_cdm.attach(model, cdm()))
+    model = classifier()
+    own = Own(model.input, model.output)
+    own.scale = 1.0
+    trainer = keras_cdm.attach(own, cdm())
     trainer.scale = 0.5
-    assert model.scale == trainer.scale and trainer.input_shape == (None, 6)
-    assert fit(trainer) == fit(plain, X / 2)
-    assert trainer.learn() == fit(plain, X / 2)
+    assert own.scale == trainer.scale and trainer.input_shape == (None, 6)
+    assert_close(trainer.predict(X, verbose=0), to_numpy(model(X)) / 2)
+    assert not hasattr(trainer, "learn")
+
+
+@pytest.mark.parametrize("method", ["train_step", "fit", "compute_metrics"])
+def test_a_model_that_trains_in_its_own_way_is_refused(method):
+    model = classifier()
+    own = type("Own", (keras.Model,), {method: lambda self: None})(model.input, model.output)
+    with pytest.raises(ValueError, match=f"overrides.*{method}.*labels=y"):
+        keras_cdm.attach(own)
 
 
 @pytest.mark.skipif(BACKEND != "jax", reason="Keras cannot fit such layers elsewhere")

@@ -6,22 +6,22 @@ import keras
 from keras import ops
 
 from keras_cdm._backend import Tensor
-from keras_cdm.attachment.flow import Call, Flow
+from keras_cdm.attachment.sites.structure import Call, Structure
 
 _INPUTS = ("padding_mask", "attention_mask")
 
 
-def masked_layer(flow: Flow, maker: Call) -> keras.Layer | None:
+def masked_layer(found: Structure, maker: Call) -> keras.Layer | None:
     """The nearest layer that is given a mask of these steps, looking upstream first."""
     if len(maker.shape) != 3:
         return None
     steps, before = maker.shape[1], set(maker.upstream(guessing=True))
     masked = [
         call
-        for call in flow.calls
+        for call in found.calls
         if call.mask_shape
-        and flow.counts[id(call.layer)] == 1
-        and (steps == call.mask_shape[-1] if steps and call.mask_shape[-1] else _one_length(flow))
+        and found.counts[id(call.layer)] == 1
+        and (steps == call.mask_shape[-1] if steps and call.mask_shape[-1] else _one_length(found))
     ]
     after = [call for call in masked if maker in [*call.upstream(guessing=True), *call.members]]
     nearest = [call for call in masked[::-1] if call in before] + after
@@ -40,7 +40,7 @@ def from_inputs(site: str, maker: Call | None, shape: Any, inputs: dict[str, Any
     if not names or len(shape) != 3:
         return None
     if maker:
-        used = {call.layer for call in maker.upstream() if isinstance(call.layer, str)}
+        used = {call.layer for call in maker.upstream() if call.is_input}
         # The embeddings come before the mask is used, and have its shape.
         names = [name for name in names if name in used] or names
     mask = inputs[names[0]]
@@ -52,20 +52,20 @@ def from_inputs(site: str, maker: Call | None, shape: Any, inputs: dict[str, Any
     return mask
 
 
-def is_known(flow: Flow, maker: Call) -> bool:
+def is_known(found: Structure, maker: Call) -> bool:
     """Whether the maker's output has no padding, or a mask that is sure to fit it."""
-    if masked_layer(flow, maker):
+    if masked_layer(found, maker):
         return True
     try:
-        mask = from_inputs("", maker, maker.shape, flow.inputs)
+        mask = from_inputs("", maker, maker.shape, found.inputs)
     except ValueError:
         return False
-    return mask is None or maker.shape[1] is not None or _one_length(flow)
+    return mask is None or maker.shape[1] is not None or _one_length(found)
 
 
-def _one_length(flow: Flow) -> bool:
+def _one_length(found: Structure) -> bool:
     """Whether no convolution or pooling changes the number of steps."""
-    windows = [call.layer for call in flow.calls if hasattr(call.layer, "strides")]
+    windows = [call.layer for call in found.calls if hasattr(call.layer, "strides")]
     return all(
         layer.strides == (1,)
         and (getattr(layer, "padding", "") != "valid" or getattr(layer, "kernel_size", 0) == (1,))

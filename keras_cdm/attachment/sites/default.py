@@ -2,8 +2,10 @@
 
 import keras
 
-from keras_cdm.attachment import blocks, graphs, padding, sites
-from keras_cdm.attachment.flow import Call, Flow
+from keras_cdm.attachment import graphs
+from keras_cdm.attachment.sites import blocks, padding
+from keras_cdm.attachment.sites.site import INPUT, Site, named
+from keras_cdm.attachment.sites.structure import Call, Structure
 from keras_cdm.layers import LogitVarianceRegularization, PrototypeRegularization, Regularization
 
 DEPTHS = {"middle": 1 / 2, "late": 3 / 4}
@@ -12,25 +14,25 @@ MOST_CLASSES = 1024  # for the logit variance, whose state grows with their squa
 
 
 def choose(
-    model: keras.Model, flow: Flow, head: sites.Site, classes: int, factor: float
+    model: keras.Model, found: Structure, head: Site, classes: int, factor: float
 ) -> dict[str | None, Regularization]:
     """The layer for each named site, and under None the one for the head."""
     chosen: dict[str | None, Regularization] = {}
-    if len(head.head_calls) == 1 and blocks.has_blocks(call := head.head_calls[0]):
+    if len(head.heads) == 1 and blocks.has_blocks(call := head.heads[0]):
         if (head.units or 0) >= FEWEST_UNITS:
             chosen[None] = PrototypeRegularization(factor, name="prototype_regularization")
-        found = blocks.find(call)
+        all_blocks = blocks.find(call)
         # The first layer is too close to the input to tell classes apart. The last one's output is
         # what enters the head, but for the pooling.
         suitable = [
             block
-            for block in found
+            for block in all_blocks
             if not (block.first or block.last and None in chosen)
             and blocks.has_a_row_per_sample(block, call)
         ]
         for label, depth in DEPTHS.items():
-            deeper = [block for block in blocks.from_depth(found, depth) if block in suitable]
-            name = next(filter(None, (_site_name(model, flow, block) for block in deeper)), None)
+            deeper = [block for block in blocks.from_depth(all_blocks, depth) if block in suitable]
+            name = next(filter(None, (_site_name(model, found, block) for block in deeper)), None)
             if name and name not in chosen:
                 chosen[name] = PrototypeRegularization(factor, name=f"{label}_prototypes")
     if chosen:
@@ -40,13 +42,13 @@ def choose(
     return {None: LogitVarianceRegularization(factor, name="logit_variance_regularization")}
 
 
-def _site_name(model: keras.Model, flow: Flow, block: blocks.Block) -> str | None:
+def _site_name(model: keras.Model, found: Structure, block: blocks.Block) -> str | None:
     """The block's output as a site, if a layer shows it and it suits the prototypes."""
-    ways: list[tuple[Call, str]] = [(block.end, "")] * block.end.gives_one
-    ways += [(reader, sites.INPUT) for reader in block.readers if reader.takes_one]
+    ways: list[tuple[Call, str]] = [(block.end, "")] * block.end.one_output
+    ways += [(reader, INPUT) for reader in block.readers if reader.one_input]
     for call, suffix in ways:
-        if flow.counts[id(call.layer)] == 1 and (name := graphs.name_of(model, call.layer)):
-            site = sites.named(model, name + suffix, flow)
-            if (site.units or 0) >= FEWEST_UNITS and padding.is_known(flow, block.end):
+        if found.counts[id(call.layer)] == 1 and (name := graphs.name_of(model, call.layer)):
+            site = named(model, name + suffix, found)
+            if (site.units or 0) >= FEWEST_UNITS and padding.is_known(found, block.end):
                 return site.name
     return None

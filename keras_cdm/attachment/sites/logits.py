@@ -9,8 +9,9 @@ from keras import activations, layers, ops
 
 from keras_cdm._backend import Tensor
 from keras_cdm.attachment import graphs
-from keras_cdm.attachment.flow import Call, Flow
-from keras_cdm.attachment.sites import INPUT, LINEAR, LOGITS, Site
+from keras_cdm.attachment.sites.site import INPUT, LINEAR, LOGITS, Site
+from keras_cdm.attachment.sites.structure import Call, Structure
+from keras_cdm.layers.task_loss import TaskLoss
 
 _ACTIVATIONS = {
     **dict.fromkeys([activations.softmax, ops.softmax, "Softmax"], "softmax"),
@@ -25,18 +26,18 @@ def squashing(layer: Any) -> str | None:
     return by_class or _ACTIVATIONS.get(getattr(layer, "activation", None))
 
 
-def ending(flow: Flow, target: int) -> str | None:
+def ending(found: Structure, position: int) -> str | None:
     """One of "softmax", "sigmoid" and "neither", or None if the user's own code ends the model."""
-    calls = _from_head(flow, target)
-    if found := next(filter(None, (squashing(call.layer) for call in calls)), None):
-        return found
+    calls = _from_head(found, position)
+    if name := next(filter(None, (squashing(call.layer) for call in calls)), None):
+        return name
     return "neither" if calls and all(_is_stock(call.layer) for call in calls) else None
 
 
-def _from_head(flow: Flow, target: int) -> list[Call]:
+def _from_head(found: Structure, position: int) -> list[Call]:
     """The calls from the output back to the head."""
-    output = flow.outputs[target]
-    return list(output.upstream(lambda call: call.mixes)) if output else []
+    output = found.makers[position]
+    return list(output.upstream(lambda call: call.has_kernel)) if output else []
 
 
 def _is_stock(layer: Any) -> bool:
@@ -47,16 +48,16 @@ def _is_stock(layer: Any) -> bool:
     return isinstance(layer, str) or not (own_activation or graphs.overrides(layer, "call"))
 
 
-def at_head(model: keras.Model, flow: Flow, target: int, head: Site, outputs: int) -> Site:
+def at_head(model: keras.Model, found: Structure, position: int, head: Site) -> Site:
     """The head's output before its activation, or that of a normalization after it.
 
     Where that is not the logits, or cannot be read, the site is the model's output.
     """
-    call, *others = head.head_calls
-    norms = [x for x in _from_head(flow, target) if x.weighted and call in x.parents]
-    readable = _is_plain(call.layer) and call.layer.kernel.shape[-1] == outputs
+    call, *others = head.heads
+    norms = [x for x in _from_head(found, position) if x.has_weights and call in x.parents]
+    readable = _is_plain(call.layer) and call.layer.kernel.shape[-1] == found.width(position)
     if others or not readable:
-        return Site("output", model, output=target)
+        return Site("output", model, output=position)
     if norms and not squashing(call.layer):
         call = norms[0]
     site = Site(call.layer.name, call.layer, makers=(call,))
@@ -70,14 +71,14 @@ def before_activation(site: Site) -> Site:
         return site
     inputs = tuple(parent for maker in site.makers for parent in maker.parents[:1])
     if not layer.weights:
-        return Site(name + INPUT, layer, True, makers=inputs)
+        return Site(name + INPUT, layer, entering=True, makers=inputs)
     if not _is_plain(layer):
         raise ValueError(
             f"Cannot read the logits inside '{name}', which is quantized, or not a dense or "
             "convolutional layer. Give its activation a layer of its own, or name no site."
         )
     linear = functools.partial(_linear, layer)
-    return Site(name + LOGITS, layer, True, then=(linear,), makers=inputs)
+    return Site(name + LOGITS, layer, entering=True, then=(linear,), makers=inputs)
 
 
 def _is_plain(layer: Any) -> bool:
@@ -97,12 +98,12 @@ def _linear(layer: Any, x: Tensor) -> Tensor:
     return z + ops.reshape(ops.cast(layer.bias, z.dtype), shape) if layer.use_bias else z
 
 
-def of_output(output: Tensor, probabilities: bool, sigmoid: bool) -> Tensor:
+def of_output(output: Tensor, loss: TaskLoss) -> Tensor:
     """The logits behind a model's output."""
     output = output[:, None] if len(output.shape) == 1 else output
-    if not probabilities:
+    if not loss.probabilities:
         return output
     p = ops.cast(output, "float32")
     logits = ops.log(p + SMALLEST)
     # Near 1, a float's spacing is the smallest that 1 − p can be.
-    return logits - ops.log(1 - p + 1e-7) if sigmoid or p.shape[1] == 1 else logits
+    return logits - ops.log(1 - p + 1e-7) if loss.sigmoid or p.shape[1] == 1 else logits

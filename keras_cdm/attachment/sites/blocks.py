@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from keras import layers
 
-from keras_cdm.attachment.flow import Call
-from keras_cdm.attachment.sites import NOISE
+from keras_cdm.attachment.sites.site import NOISE
+from keras_cdm.attachment.sites.structure import Call
 
 
 class Block(NamedTuple):
@@ -33,12 +33,12 @@ def find(head: Call) -> list[Block]:
         for call, sources in parents.items()
         for index in range(min(map(position.__getitem__, sources), default=-1) + 1, position[call])
     }
-    passed, mixing = 0, sum(call.mixes for call in parents)
+    passed, mixing = 0, sum(call.has_kernel for call in parents)
     blocks: list[Block] = []
     since_last_end: list[Call] = []
     for index, call in enumerate(parents):
         since_last_end.append(call)
-        passed += call.mixes
+        passed += call.has_kernel
         if index in skipped:
             continue
         readers = [other for other, sources in parents.items() if call in sources]
@@ -79,12 +79,12 @@ def _finishes(block: Block, calls: list[Call]) -> bool:
     return (
         block.end in calls[0].sources
         and calls[-1].shape[1:] == block.end.shape[1:]
-        and not any(call.mixes or isinstance(call.layer, NOISE) for call in calls)
+        and not any(call.has_kernel or isinstance(call.layer, NOISE) for call in calls)
     )
 
 
 def _on_maps(call: Call) -> bool:
-    return call.mixes and any(len(source.shape) > 2 for source in call.sources[:1])
+    return call.has_kernel and any(len(source.shape) > 2 for source in call.sources[:1])
 
 
 def _features(head: Call) -> dict[Call, list[Call]]:
@@ -93,13 +93,13 @@ def _features(head: Call) -> dict[Call, list[Call]]:
     That leaves out masks, which are boolean or come straight from an input. A stack of blocks is
     replaced by its members.
     """
-    upstream = head.upstream(lambda call: call.boolean, guessing=True)
-    calls = [call for call in upstream if call is not head and not call.boolean]
+    upstream = head.upstream(lambda call: call.gives_mask, guessing=True)
+    calls = [call for call in upstream if call is not head and not call.gives_mask]
     features: dict[Call, list[Call]] = {}
     for call in sorted(calls, key=lambda call: call.order):
         for member in call.members:
             features[member] = [source for source in member.sources if source in features]
         sources = call.members[-1:] or [source for source in call.sources if source in features]
-        if sources or call.mixes:
+        if sources or call.has_kernel:
             features[call] = sources
     return features

@@ -1,0 +1,1 @@
+"""Finds where in a model the penalties act. `search` is the entry point."""
