@@ -15,47 +15,50 @@ import numpy as np
 import tensorflow as tf
 from PIL import UnidentifiedImageError
 
-from keras_cdm.images import brightness, decoding
+from keras_cdm.images import decoding
 
 _IMAGES_PER_TASK = 16
+_NEARLY_BLACK = 16  # of 255. Pillow reads 12 bits of colour, stored in 16, as less
 
 
 def build(paths: list[str], size: int) -> np.ndarray:
-    """The images' pixels, mapped from a temporary file. Raises with every broken file's name."""
+    """The images' pixels, mapped from a temporary file. Raises with the broken files' names."""
     shape, workers = (len(paths), size, size, 3), os.process_cpu_count() or 1
     tasks = itertools.batched(paths, _IMAGES_PER_TASK, strict=False)
-    peaks, problems = [], []
+    problems = []
     with (
         _temporary_file(math.prod(shape)) as file,
         decoding.large_photos(),
         ThreadPoolExecutor(workers) as pool,
     ):
         results = pool.map(_decode_task, tasks, itertools.repeat(size), buffersize=2 * workers)
-        for task_pixels, task_peaks, task_problems in results:
+        for task_pixels, task_problems in results:
             file.write(task_pixels.data)
-            peaks += task_peaks
             problems += task_problems
         if problems:
-            raise ValueError("Mend or remove these images:\n" + "\n".join(problems))
+            listed = "\n".join(problems[:100])
+            raise ValueError(f"Mend or remove {len(problems):,} of the images:\n{listed}")
         file.flush()
-        pixels = np.memmap(file, "uint8", "r+", shape=shape)
-    brightness.share_scale(pixels, np.array(peaks), paths)
-    brightness.refuse_if_all_black(pixels, paths)
+        pixels = np.memmap(file, "uint8", "r", shape=shape)
+    if all(image.max() < _NEARLY_BLACK for image in pixels):
+        raise ValueError(
+            f"Every image is nearly black, as '{paths[0]}' is. If they store 12 bits of colour "
+            "in 16, or only 0 and 1, save them with the full range of 8 bits."
+        )
     return pixels
 
 
-def _decode_task(paths: tuple[str, ...], size: int) -> tuple[np.ndarray, list[float], list[str]]:
-    """The pixels, the peaks that `decode` returns, and what is wrong with each broken file."""
-    pixels = np.empty((len(paths), size, size, 3), "uint8")
-    peaks, problems = [], []
-    for path, out in zip(paths, pixels, strict=True):
+def _decode_task(paths: tuple[str, ...], size: int) -> tuple[np.ndarray, list[str]]:
+    """The pixels, and what is wrong with each broken file."""
+    pixels, problems = np.empty((len(paths), size, size, 3), "uint8"), []
+    for row, path in enumerate(paths):
         try:
-            peaks.append(decoding.decode(path, out))
+            pixels[row] = decoding.decode(path, size)
         except UnidentifiedImageError:
             problems.append(f"{path}: not an image, or of a kind that Pillow cannot read")
         except Exception as error:  # Pillow's decoders raise many kinds
             problems.append(f"{path}: {error}")
-    return pixels, peaks, problems
+    return pixels, problems
 
 
 @contextmanager

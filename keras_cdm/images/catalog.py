@@ -17,6 +17,8 @@ def load(name: str, size: int, batch_size: int) -> tuple[Any, Any, list[str]]:
     splits, info = _import_tfds(name).load(
         name, split=["train[:90%]", "train[90%:]"], as_supervised=True, with_info=True
     )
+    if (dtype := splits[0].element_spec[0].dtype) != tf.uint8:
+        raise ValueError(f"Expected images of 8 bits in '{name}'. Received: {dtype.name}")
     names = info.features[info.supervised_keys[1]].names
     report.show_totals(name, *map(len, splits))
     report.show(f"{len(names):,} classes: {report.brief(names)}")

@@ -35,29 +35,29 @@ def large_photos() -> Iterator[None]:
         Image.MAX_IMAGE_PIXELS = limit
 
 
-def decode(path: str, out: np.ndarray) -> float:
-    """Fill `out` with the image. Return the value that became 255 if it had over 8 bits, else 0."""
+def decode(path: str, size: int) -> np.ndarray:
     # One read, as threads trade Python's lock at each of the many that Pillow would make.
     with open(path, "rb", buffering=0) as file:
         image: Image.Image = Image.open(io.BytesIO(file.read()), formats=_FORMATS)
-    image.draft("RGB", out.shape[:2])  # a large JPEG decodes at a fraction of its size
+    image.draft("RGB", (size, size))  # a large JPEG decodes at a fraction of its size
     ImageOps.exif_transpose(image, in_place=True)
-    peak = 0.0
     if image.mode.startswith(("I", "F")):  # `convert` would clip these integers and floats
-        image, peak = _to_8_bits(image)
+        image = _to_8_bits(image)
     if image.has_transparency_data:
         image = _on_plain_ground(image.convert("RGBA"))
     image = image if image.mode == "RGB" else image.convert("RGB")
-    out[:] = image.resize(out.shape[:2], Image.Resampling.BILINEAR, reducing_gap=1)
-    return peak
+    return np.asarray(image.resize((size, size), Image.Resampling.BILINEAR, reducing_gap=1))
 
 
-def _to_8_bits(image: Image.Image) -> tuple[Image.Image, float]:
-    values = np.asarray(image, "float32")
-    if not np.isfinite(values).all() or values.min() < 0:
-        raise ValueError("it has negative or non-finite values, so save it with 8 bits")
-    peak = float(values.max())
-    return Image.fromarray(np.rint(values / (peak or 1) * 255).astype("uint8")), peak
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Only 16 bits say which value is white, and only if the image does not use just 12."""
+    values = np.asarray(image)
+    if not image.mode.startswith("I;16") or 0 < values.max() < 2**12:
+        raise ValueError(
+            f"its values run from {values.min():g} to {values.max():g}, and it does not say which "
+            "is white. Scale all such images to 8 bits in the same way"
+        )
+    return Image.fromarray((values >> 8).astype("uint8"))
 
 
 def _on_plain_ground(image: Image.Image) -> Image.Image:

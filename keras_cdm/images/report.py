@@ -35,21 +35,18 @@ def show_folder(tree: Tree, train: Classes, validation: Classes) -> None:
     show(f"{len(train):,} classes: {_with_counts(sizes)}")
 
     # Validation images count here if they were held out from the training folders.
-    if merged := [
-        name
-        for name in train
-        if _spans_folders(train[name] + validation.get(name, []), os.path.join(source, ""))
-    ]:
+    inside = os.path.join(source, "")
+    folders = {
+        name: {os.path.dirname(p) for p in paths + validation.get(name, []) if p.startswith(inside)}
+        for name, paths in train.items()
+    }
+    if merged := [name for name in train if len(folders[name]) > 1]:
         show(f"Several folders were merged into each of these classes: {brief(merged)}")
 
     used = {*train_paths, *validation_paths}
     unused = Counter(_group(path, source) for path in all_paths(tree) if path not in used)
     if unused:
         show(f"Files passed over: {_with_counts(unused)}")
-
-
-def _spans_folders(paths: list[str], source: str) -> bool:
-    return len({os.path.dirname(path) for path in paths if path.startswith(source)}) > 1
 
 
 def _group(path: str, source: str) -> str:

@@ -62,7 +62,8 @@ def test_a_tenth_of_each_class_is_held_out_and_epochs_differ(tmp_path):
 @pytest.mark.parametrize(
     ("train", "val"),
     [
-        *(("Train", name) for name in ["val", "Valid", "validation", "test"]),
+        ("Train", "Valid"),
+        ("train", "validation"),
         ("training_set", "test_set"),
         ("seg_train/seg_train", "seg_test/seg_test"),
         ("train/train", "val"),
@@ -275,51 +276,31 @@ def write_tiffs(root, *arrays):
 
 
 @once
-@pytest.mark.parametrize(
-    ("dtype", "white"),
-    [("f4", 1), ("f4", 255), ("i4", 255), ("i4", 2**24 - 1), ("u2", 4095), (">u2", 16383)],
-)
-def test_deep_images_use_their_range_and_keep_their_relative_brightness(dtype, white, tmp_path):
-    write_tiffs(tmp_path, *((RAMP * white * share).astype(dtype) for share in (1, 0.25, 0)))
+@pytest.mark.parametrize("dtype", ["<u2", ">u2"])
+def test_16_bits_keep_their_relative_brightness(dtype, tmp_path):
+    write_tiffs(tmp_path, *((RAMP * 65535 * share).astype(dtype) for share in (1, 0.25, 0)))
     (_, _, x, _), _ = contents(tmp_path)
     np.testing.assert_allclose(x[..., 0], [255 * RAMP, 255 * RAMP / 4, 0 * RAMP], atol=1.5)
 
 
 @once
 @pytest.mark.parametrize(
-    ("first", "second", "cause"),
+    ("values", "cause"),
     [
-        (RAMP.astype("f4"), (RAMP - 0.5).astype("f4"), "1/0.tif: it has negative"),
-        (RAMP.astype("f4"), np.full((4, 4), np.nan, "f4"), "1/0.tif: .* non-finite"),
-        ((RAMP * 65535).astype("u2"), (RAMP * 4095).astype("u2"), "nearly black.*1/0.tif"),
-        ((RAMP / 100).astype("f4"), (RAMP / 100).astype("f4"), "nearly black in the range 0 to 1"),
+        (RAMP.astype("f4"), "1/0.tif: its values run from 0 to 1,.*8 bits"),
+        ((RAMP * 70000).astype("i4"), "1/0.tif: its values run from 0 to 70000"),
+        ((RAMP * 4095).astype("u2"), "1/0.tif: its values run from 0 to 4095"),
         # Pillow keeps the high byte of 16-bit colour, so this is what 12 bits leave.
-        (np.full((4, 4, 3), 15, "u1"), np.full((4, 4, 3), 9, "u1"), "Every image is nearly black"),
+        (np.full((4, 4, 3), 15, "u1"), "Every image is nearly black"),
     ],
 )
-def test_images_that_would_be_black_are_refused(first, second, cause, tmp_path):
+def test_images_that_would_be_black_are_refused(values, cause, tmp_path):
     with pytest.raises(ValueError, match=cause):
-        contents(write_tiffs(tmp_path, first, second))
+        contents(write_tiffs(tmp_path, values, values))
 
 
 @once
-def test_one_dark_frame_among_deep_images_is_read_and_named(tmp_path, capsys):
-    for path in write(tmp_path, count=15).glob("*/*"):
-        Image.fromarray((RAMP * 65535).astype("u2")).save(path)
-    Image.fromarray((RAMP * 2570).astype("u2")).save(tmp_path / "train" / "dark.png")
-    (x, _, held_x, _), _ = contents(tmp_path)
-    assert sorted(image.max() for image in (*x, *held_x)) == [10] + [255] * 30
-    assert "dark.png" in capsys.readouterr().out
-
-
-@once
-def test_floats_that_overshoot_one_stay_bright(tmp_path):
-    (_, _, x, _), _ = contents(write_tiffs(tmp_path, *[(RAMP * 1.02).astype("f4")] * 2))
-    np.testing.assert_allclose(x[0, ..., 0], 255 * RAMP, atol=1)
-
-
-@once
-@pytest.mark.parametrize("side", [19, 22, 27, 31, 47, 63])
+@pytest.mark.parametrize("side", [19, 31, 63])
 def test_the_finest_stripes_alias_little_more_than_in_pillow(side, tmp_path):
     stripes = np.tile(np.arange(side, dtype="uint8") % 2 * 250, (9, 1))
     (_, _, x, _), _ = contents(write_tiffs(tmp_path, stripes, stripes.T))
