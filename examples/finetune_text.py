@@ -67,9 +67,13 @@ def read_table(path: Path) -> list[tuple[str, str]]:
 
     # Some programs end every row with a separator. On some rows only, it may be a text's own.
     trailing = all(cells[width:] == [""] for cells in rows.values())
+    named = max(index for index, name in enumerate(header, 1) if name)
     for (start, _), cells in rows.items():
         if len(cells) != width + trailing:
             raise refusal(start, f"should have {width} cells, not {len(cells)}. {quoting}")
+        # A spreadsheet gives the rest of a split text a column with no name.
+        if any(cells[named:]):
+            raise refusal(start, f"has more cells than the header has names. {quoting}")
         if not (cells[text] and cells[label]):
             raise refusal(start, "lacks a text or a label")
     names = {cells[label] for cells in rows.values()}

@@ -116,6 +116,7 @@ def test_a_text_of_several_lines_is_not_taken_for_rows(read):
         ("text,label,note\nwell, no,b\nx,a\n", "line 3 .* cells, not 2"),
         ('Title\n\ntext,label\n"x\ny",a\n\nwell, no,b\n', "line 7 .* cells, not 3"),
         ("text,label\nx,a\ntwo\nlines,b\n", "line 3 .* cells, not 1"),
+        ("text,label,\nx,a,\nwell, no,b\n", "line 3 has more cells than the header has names"),
         ("text,label\nx,a\ny,\n", "line 3 lacks a text or a label"),
         ("text,label\nx,a\n ,b\n", "line 3 lacks a text or a label"),
         ("Text,text,label\nx,y,a\n", "more than one column"),
