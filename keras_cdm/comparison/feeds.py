@@ -3,20 +3,82 @@
 import math
 import shutil
 import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_cdm import _backend
 from keras_cdm.attachment import graphs
 from keras_cdm.attachment.samples import to_numpy
-from keras_cdm.comparison.arrays import Arrays, count, map_arrays
 from keras_cdm.comparison.pipelines import Pipeline
 
 type Feed = Arrays | Pipeline
-# A recording may take this share of the free disk, up to this many bytes.
-DISK_SHARE, DISK_BYTES = 0.25, 2e10
+DISK_SHARE, DISK_BYTES = 0.25, 2e10  # the most that a recording may take of the free disk
+DATASET_BYTES = 1e8  # with larger arrays, the time to make a dataset does not matter
+
+
+class Arrays:
+    """Feeds arrays to `fit`. Keras 3.16 shuffles alike whatever the seed, so this varies the order.
+
+    On TensorFlow, a small network trains in less time than `fit` takes to make a dataset of its
+    arrays. So where `fit` would only batch them (`plain`), one dataset serves all the runs.
+    """
+
+    def __init__(
+        self, data: Any, batch_size: int | None, steps: int | None, shuffle: bool, plain: bool
+    ) -> None:
+        self.data = self.ordered = keras.utils.unpack_x_y_sample_weight(data)
+        self.batch_size, self.steps, self.rows = batch_size, steps, _count(self.data)
+        arrays = [x for x in keras.tree.flatten(self.data) if x is not None]
+        self.shuffle = shuffle and all(map(_is_in_memory, arrays))
+        self.same_order = shuffle and not self.shuffle
+        numeric = all(type(x) is np.ndarray and x.dtype.kind in "iuf" for x in arrays)
+        small = numeric and sum(x.nbytes for x in arrays) < DATASET_BYTES
+        self.batched = small and plain and not steps and _backend.BACKEND == "tensorflow"
+        if self.batched:
+            self.steps = math.ceil(self.rows / (batch_size or 32))
+            self.dataset = self._endless_dataset(batch_size or 32)
+
+    def restart(self, seed: int) -> None:
+        if self.batched:
+            self.seed.assign(seed)
+        elif self.shuffle:
+            order = np.random.default_rng(seed).permutation(self.rows)
+            self.ordered = _map(lambda array: _take(array, order), self.data)
+
+    def arguments(self) -> dict[str, Any]:
+        """For `fit` or `evaluate`."""
+        names = ("x", "y", "sample_weight", "batch_size")
+        values = [self.dataset] if self.batched else [*self.ordered, self.batch_size]
+        return {name: x for name, x in zip(names, values, strict=False) if x is not None}
+
+    def packed(self) -> Any:
+        return self.dataset if self.batched else keras.utils.pack_x_y_sample_weight(*self.data)
+
+    def _endless_dataset(self, size: int) -> Any:
+        import tensorflow as tf
+
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        options.experimental_optimization.apply_default_optimizations = False
+        with tf.device("CPU"):
+            self.seed = tf.Variable(0, dtype="int64")
+            arrays = _map(
+                lambda x: tf.constant(x, keras.config.floatx() if x.dtype.kind == "f" else None),
+                keras.tree.lists_to_tuples(keras.utils.pack_x_y_sample_weight(*self.data)),
+            )
+
+        def epoch(number: Any) -> Any:
+            rows = tf.range(self.rows)
+            if self.shuffle:
+                rows = tf.random.experimental.stateless_shuffle(rows, tf.stack([self.seed, number]))
+            samples = tf.data.Dataset.from_tensor_slices(_map(lambda x: tf.gather(x, rows), arrays))
+            return samples.batch(size, drop_remainder=self.rows % size == 0)
+
+        return tf.data.Dataset.counter().flat_map(epoch).with_options(options)
 
 
 def open_feeds(
@@ -25,22 +87,23 @@ def open_feeds(
     """`data` is `x`, `y` and the test data. Takes what the feeds handle out of `arguments`."""
     # A model's own `fit`, such as a keras-hub task's, decides for itself how to batch and shuffle.
     stock = not graphs.overrides(getattr(model, "original", model), "fit")
-    direct = stock and not arguments.get("class_weight")
+    group, shuffle = model.steps_per_execution, arguments.get("shuffle", True)
+    plain = stock and group == 1 and shuffle != "batch" and not arguments.get("class_weight")
 
     def feed(data: Any, size: Any, steps: Any, shuffle: Any = False, epochs: int = 1) -> Feed:
         if not _is_pipeline(data):
-            return Arrays(data, size, steps, stock and shuffle, direct)
-        group = model.steps_per_execution  # Keras finishes each group of steps
+            return Arrays(data, size, steps, stock and shuffle and shuffle != "batch", plain)
         free = shutil.disk_usage(directory or tempfile.gettempdir()).free
         room = min(DISK_BYTES, DISK_SHARE * free) / max(epochs, 1)
         # The file has no name, so it goes with the process, however that ends.
         file = files.enter_context(tempfile.TemporaryFile(dir=directory))  # noqa: SIM115
-        return Pipeline(
-            data, math.ceil(steps / group) * group if steps else None, shuffle, file, room
-        )
+        steps = math.ceil(steps / group) * group if steps else None  # `fit` finishes each group
+        return Pipeline(data, steps, shuffle, file, room)
 
-    data = (*data, arguments.pop("sample_weight", None), arguments.pop("validation_data", None))
-    x, y, test, weights, validation = keras.tree.traverse(_list_to_array, data)
+    x, y, test = data
+    weights, validation = (
+        arguments.pop(name, None) for name in ("sample_weight", "validation_data")
+    )
     train, share = (x, y, weights), arguments.pop("validation_split", 0)
     if _is_pipeline(x):
         if validation is None or y is not None or weights is not None:
@@ -51,42 +114,26 @@ def open_feeds(
         train = x
     elif validation is None:
         train, validation = _split(train, share)
-    keras.utils.set_random_seed(0)
     size, steps = arguments.pop("batch_size", None), arguments.pop("steps_per_epoch", None)
-    training = feed(train, size, steps, arguments.get("shuffle", True), arguments.get("epochs", 1))
+    training = feed(train, size, steps, shuffle, arguments.get("epochs", 1))
     size = arguments.pop("validation_batch_size", None) or size
     held_out = feed(validation, size, arguments.pop("validation_steps", None))
     return training, held_out, None if test is None else feed(test, size, None)
 
 
-def _is_pipeline(data: Any) -> bool:
-    if isinstance(data, str) or not hasattr(data, "__iter__") and not hasattr(data, "shape"):
-        raise TypeError(f"Expected arrays or a dataset, as for `fit`. Received: {data!r}")
-    return not (keras.tree.is_nested(data) or hasattr(data, "shape"))
-
-
-def _list_to_array(data: Any) -> Any:
-    """A list of numbers or strings is one array, as keras-hub takes it."""
-    if isinstance(data, list) and data and np.isscalar(keras.tree.flatten(data[0])[0]):
-        return np.array(data, object if isinstance(data[0], str) else None)
-    return None
-
-
 def _split(data: Any, share: float) -> tuple[Any, Any]:
     """As in `fit`, the last samples are held out."""
-    size = math.floor(count(data) * (1 - share))
-    if not 0 < size < count(data):
+    size = math.floor(_count(data) * (1 - share))
+    if not 0 < size < _count(data):
         raise ValueError(f"`validation_split` must leave samples on both sides. Received: {share}")
-    data = map_arrays(lambda x: x.tocsr() if hasattr(type(x), "tocsr") else x, data)
-    labels = [
-        y for y in keras.tree.flatten(data[1]) if hasattr(y, "__array__") and len(y.shape) < 3
-    ]
-    if any(_is_sorted(to_numpy(y).reshape(len(y), -1), size) for y in labels):
+    targets = [y for y in keras.tree.flatten(data[1]) if hasattr(y, "__array__")]
+    if any(len(y.shape) < 3 and _is_sorted(to_numpy(y).reshape(len(y), -1), size) for y in targets):
         raise ValueError(
             "The samples are sorted by class, and `validation_split` holds out the last ones, so "
             "training and validation would see different classes. Shuffle the arrays first."
         )
-    return map_arrays(lambda x: x[:size], data), map_arrays(lambda x: x[size:], data)
+    data = _map(lambda x: x.tocsr() if hasattr(type(x), "tocsr") else x, data)
+    return _map(lambda x: x[:size], data), _map(lambda x: x[size:], data)
 
 
 def _is_sorted(y: np.ndarray, size: int) -> bool:
@@ -95,3 +142,36 @@ def _is_sorted(y: np.ndarray, size: int) -> bool:
     shares = np.unique(labels, return_counts=True)[1] / len(labels)
     changes, if_shuffled = np.sum(labels[1:] != labels[:-1]), len(labels) * (1 - shares @ shares)
     return changes <= if_shuffled / 2 and len(np.setxor1d(labels[:size], labels[size:])) > 0
+
+
+def _is_pipeline(data: Any) -> bool:
+    return isinstance(data, Iterable) and not (
+        isinstance(data, Sequence | Mapping) or hasattr(data, "shape")
+    )
+
+
+def _is_in_memory(x: Any) -> bool:
+    """True of dense arrays and tensors, pandas's tables and SciPy's sparse matrices."""
+    known = any(hasattr(type(x), name) for name in ("__dlpack__", "iloc", "tocsr"))
+    return known and not isinstance(x, np.memmap)
+
+
+def _take(x: Any, rows: np.ndarray) -> Any:
+    if hasattr(type(x), "iloc"):
+        return x.iloc[rows]
+    return x.tocsr()[rows] if hasattr(x, "tocsr") else to_numpy(x)[rows]
+
+
+def _map(function: Callable[[Any], Any], data: Any) -> Any:
+    return keras.tree.map_structure(function, data, none_is_leaf=False)
+
+
+def _count(data: Any) -> int:
+    arrays = [x for x in keras.tree.flatten(data) if x is not None]
+    sizes = {x.shape[0] if getattr(x, "shape", None) else type(x).__name__ for x in arrays}
+    if len(sizes) != 1 or not isinstance(size := next(iter(sizes)), int):
+        raise ValueError(
+            "Expected arrays of one length, or a dataset. Put a list in `np.array`. "
+            f"Received these lengths or types: {sizes}"
+        )
+    return size

@@ -9,10 +9,10 @@ import keras
 from keras import losses, ops
 from keras.optimizers import schedules
 
-import keras_cdm
 from keras_cdm import _checks
 from keras_cdm._backend import Tensor
 from keras_cdm.attachment import compiling
+from keras_cdm.attachment.attaching import attach
 from keras_cdm.layers import CDMRegularization, Regularization
 from keras_cdm.layers.base import serializable
 
@@ -28,6 +28,7 @@ class Method(NamedTuple):
     call: str = ""  # `apply`, as the user would write it
     rate: float = 1.0  # times the baseline's learning rate
     head: str = ""  # the data of `fit_head`, if that comes first
+    built_in: bool = False  # whether it is known to share nothing, and to leave the network alone
     optional: bool = False  # whether it is left out where it does not suit the model
 
     @property
@@ -41,7 +42,7 @@ class Method(NamedTuple):
         return "; ".join(step for step, wanted in steps.items() if wanted)
 
 
-UNCHANGED = Method(BASELINE, lambda model: model, BASELINE)
+UNCHANGED = Method(BASELINE, lambda model: model, BASELINE, built_in=True)
 
 
 def given(name: Any, method: Any) -> Method:
@@ -51,13 +52,13 @@ def given(name: Any, method: Any) -> Method:
         )
     if isinstance(method, Regularization):
         call = f"keras_cdm.attach(model, methods[{name!r}])"
-        return Method(name, functools.partial(_attach_copy, method), name, call)
+        return Method(name, functools.partial(_attach_copy, method), name, call, built_in=True)
     if isinstance(method, type | keras.Layer) or not callable(method):
         raise TypeError(
             "Expected a regularizer such as `CDMRegularization()`, or a function from a model to "
             f"the model to train. Received for {name!r}: {method!r}"
         )
-    return Method(name, method, name, f"methods[{name!r}](model)")
+    return Method(name, method, name, f"methods[{name!r}](model)", built_in=method is attach)
 
 
 def usual(model: keras.Model, data: str) -> list[Method]:
@@ -69,18 +70,17 @@ def usual(model: keras.Model, data: str) -> list[Method]:
         )
     methods = []
     for factor in FACTORS:
-        apply = functools.partial(keras_cdm.attach, factor=factor)
-        call = f"keras_cdm.attach(model, {factor=})"
-        methods.append(Method(f"attach, factor {factor:g}", apply, "attach", call))
-    head = Method("fit_head and attach", keras_cdm.attach, "attach", "keras_cdm.attach(model)")
-    # Keras would number the layer's name, and so its logs, by how many the process has made.
-    paper = given("CDMRegularization", CDMRegularization(name="cdm_regularization"))
+        name, call = f"attach, factor {factor:g}", f"keras_cdm.attach(model, {factor=})"
+        methods.append(Method(name, functools.partial(attach, factor=factor), "attach", call))
+    others = [Method("fit_head and attach", attach, "attach", "keras_cdm.attach(model)", head=data)]
     call = "keras_cdm.attach(model, keras_cdm.CDMRegularization())"
-    others = [head._replace(head=data), paper._replace(call=call)]
+    others.append(
+        Method("CDMRegularization", lambda m: attach(m, CDMRegularization()), "CDM", call)
+    )
     for amount in SMOOTHINGS:
         name, call = f"label smoothing {amount}", f"keras_cdm.comparison.smooth(model, {amount})"
         others.append(Method(name, functools.partial(smooth, amount=amount), name, call))
-    return methods + [method._replace(optional=True) for method in others]
+    return [m._replace(built_in=True, optional=m in others) for m in methods + others]
 
 
 def smooth(model: keras.Model, amount: float) -> keras.Model:
@@ -110,14 +110,11 @@ def scale_rate(model: keras.Model, scale: float) -> None:
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
     """The model's arguments for `compile`, with its own optimizer rather than a copy."""
-    optimizer = model.optimizer
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
-    model.optimizer, inner.get_config = None, dict  # hidden, as a callable rate cannot be copied
+    optimizer, model.optimizer = model.optimizer, None  # a callable rate could not be copied
     try:
         options = compiling.arguments(model)
     finally:
         model.optimizer = optimizer
-        del inner.get_config
     if options is None:
         raise ValueError(compiling.ADVICE)
     return {**options, "optimizer": optimizer}
@@ -127,26 +124,25 @@ def _attach_copy(regularizer: Regularization, model: keras.Model) -> keras.Model
     config = regularizer.get_config()
     if not regularizer.data_format_given:
         config["data_format"] = None
-    return keras_cdm.attach(model, type(regularizer)(**config))
+    return attach(model, type(regularizer)(**config))
 
 
 def _smoothed_loss(loss: Any, amount: float) -> losses.Loss:
+    kinds = {
+        losses.sparse_categorical_crossentropy: SmoothedSparse,
+        losses.SparseCategoricalCrossentropy: SmoothedSparse,
+        losses.categorical_crossentropy: losses.CategoricalCrossentropy,
+        losses.CategoricalCrossentropy: losses.CategoricalCrossentropy,
+        losses.binary_crossentropy: losses.BinaryCrossentropy,
+        losses.BinaryCrossentropy: losses.BinaryCrossentropy,
+    }
     given = keras.tree.flatten(loss)
     loss = losses.get(given[0]) if len(given) == 1 else None
-    for function, kind, smoothed in [
-        (
-            losses.sparse_categorical_crossentropy,
-            losses.SparseCategoricalCrossentropy,
-            SmoothedSparse,
-        ),
-        (losses.categorical_crossentropy, *[losses.CategoricalCrossentropy] * 2),
-        (losses.binary_crossentropy, *[losses.BinaryCrossentropy] * 2),
-    ]:
-        if loss is function or type(loss) is kind:
-            config = {} if loss is function else loss.get_config()
-            if config.pop("ignore_class", None) is None and config.get("axis", -1) == -1:
-                return smoothed.from_config({**config, "label_smoothing": amount})
-    raise ValueError("Label smoothing needs a loss that is one plain cross-entropy.")
+    config = loss.get_config() if type(loss) in kinds else {}
+    kind = kinds.get(type(loss) if config else loss)
+    if not kind or config.pop("ignore_class", None) is not None or config.get("axis", -1) != -1:
+        raise ValueError("Label smoothing needs a loss that is one plain cross-entropy.")
+    return kind.from_config({**config, "label_smoothing": amount})
 
 
 @serializable

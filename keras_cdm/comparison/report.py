@@ -1,8 +1,8 @@
 """Turns paired scores into verdicts, a table and a plot."""
 
-import html
 import math
 import textwrap
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,6 +32,7 @@ def alike(first: Record, second: Record) -> bool:
     return ours.shape == theirs.shape and np.allclose(ours, theirs, ROUNDING, 0, equal_nan=True)
 
 
+@dataclass(repr=False, eq=False)
 class Comparison:
     """What `compare` found. Print it for a table.
 
@@ -47,20 +48,17 @@ class Comparison:
             `score`, `test_score`, `diverged`, `seconds_per_step` and `history`.
     """
 
-    def __init__(
-        self,
-        runs: dict[str, list[Record]],
-        baselines: dict[str, str],
-        monitor: str,
-        sign: int,
-        step: float,
-        notes: list[str],
-        code: dict[str, str],
-    ) -> None:
-        """`runs` holds each row's records by seed, and `baselines` what each is set against."""
-        self.monitor, self.notes = monitor, notes
-        self._runs, self._baselines, self._sign, self._step = runs, baselines, sign, step
-        self.records = [record for records in runs.values() for record in records]
+    _runs: dict[str, list[Record]]  # each row's, by seed
+    _baselines: dict[str, str]  # the row that each method is set against
+    monitor: str
+    _sign: int
+    _step: float
+    notes: list[str]
+    _code: dict[str, str]
+
+    def __post_init__(self) -> None:
+        baselines = self._baselines
+        self.records = [record for records in self._runs.values() for record in records]
         self._risk, self._next = risks(self.records[0]["seed"])
         self.gains = {name: self._gain(name, other) for name, other in baselines.items()}
         self.verdicts = {name: gain.verdict for name, gain in self.gains.items()}
@@ -70,7 +68,7 @@ class Comparison:
         helpful.sort(key=lambda name: -self.gains[name].mean)
         self.best = helpful[0] if helpful else None
         self.tied = [name for name in helpful[1:] if self._gain(helpful[0], name).low <= 0]
-        self.code = code[helpful[0]] if helpful else None
+        self.code = self._code[helpful[0]] if helpful else None
 
     def differences(self, method: str, key: str = "score") -> np.ndarray:
         """The method's gain in each seed, in `"score"` or `"test_score"`."""
@@ -98,19 +96,6 @@ class Comparison:
         return "\n".join([*lines, "", first, *[f"    {self.code}"] * bool(self.code), *notes])
 
     __repr__ = __str__
-
-    def _repr_html_(self) -> str:
-        def row(cells: list[str], tag: str) -> str:
-            return "".join(
-                f'<{tag} style="text-align:left">{html.escape(c)}</{tag}>' for c in cells
-            )
-
-        head, *body = self._table()
-        rows = "".join(f"<tr>{row(cells, 'td')}</tr>" for cells in body)
-        first, *notes = (f"<p>{html.escape(note)}</p>" for note in self._all_notes())
-        table = f"<table><thead><tr>{row(head, 'th')}</tr></thead><tbody>{rows}</tbody></table>"
-        code = f"<pre>{html.escape(self.code)}</pre>" if self.code else ""
-        return "".join([table, first, code, *notes])
 
     def _differences(self, name: str, other: str, key: str = "score") -> np.ndarray:
         ours, theirs = (goodness(self._runs[row], self._sign, key) for row in (name, other))

@@ -6,8 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_cdm.comparison.arrays import Arrays
-from keras_cdm.comparison.feeds import Feed
+from keras_cdm.comparison.feeds import Arrays, Feed
 from keras_cdm.comparison.methods import compile_arguments
 
 
@@ -26,14 +25,15 @@ class Scorer:
                 f'`monitor` must be one of {names}, or a pair of one with "max" or "min". '
                 f"Received: monitor={monitor!r}. Compile the model with the metric that you want."
             )
-        self.sign = _direction(baseline, self.name) if mode is None else 1 if mode == "max" else -1
+        self.sign = {"max": 1, "min": -1}.get(mode) or _direction(baseline, self.name)
         # A metric that counts samples moves in steps.
-        self.step = 1 / feed.rows if self.sign > 0 and "loss" not in self.name else 0.0
+        self.step = 1 / feed.rows if self.sign > 0 else 0.0
 
         self.outputs = getattr(baseline, "output_names", None)
         is_loss = self.name in ["loss", *(f"{name}_loss" for name in self.outputs or [])]
         self.loss = vars(baseline).get("loss") if is_loss else None
-        self.weights = compile_arguments(baseline)["loss_weights"] if self.loss else None
+        several = self.loss and (keras.tree.is_nested(self.loss) or len(self.outputs or []) > 1)
+        self.weights = compile_arguments(baseline)["loss_weights"] if several else None
         self.judges: dict[keras.Model, _Judge] = {}  # kept, to be compiled once
 
     def __call__(self, model: keras.Model, feed: Feed) -> float:

@@ -18,23 +18,25 @@ from keras_cdm.callbacks import regularizers_of
 from keras_cdm.comparison.feeds import Feed
 from keras_cdm.comparison.methods import Method, compile_arguments, scale_rate
 from keras_cdm.comparison.pipelines import Pipeline
-from keras_cdm.comparison.reuse import describe
+from keras_cdm.comparison.reuse import copy_values, describe
 from keras_cdm.layers.log import idle_advice
 
 
 class Builder:
     def __init__(self, build: Callable[[], keras.Model]) -> None:
         self.build = build
-        self.start: tuple[int, list[Any], str] | None = None  # a seed, and its first model
+        self.seed: int | None = None  # the latest, whose first model had these values and config
+        self.values, self.config = list[np.ndarray](), ""
         self.made = weakref.WeakValueDictionary[int, Any]()  # the parts of earlier models
         self.shared: dict[int, tuple[keras.Variable, Any]] = {}  # each with its first value
+        self.same_weights = False  # whether the last two seeds gave the same initial weights
 
     def make(
-        self, method: Method, seed: int, train: Feed | None = None, lightly: bool = False
+        self, method: Method, seed: int, train: Feed | None = None, tensorflow: bool = False
     ) -> keras.Model:
         """A new model for the method. `fit_head` reads `train`, and is skipped without it."""
         self.restore()
-        set_seed(seed, lightly)
+        set_seed(seed, tensorflow)
         baseline = self.build()
         if not (isinstance(baseline, keras.Model) and baseline.compiled and baseline.optimizer):
             raise ValueError(
@@ -45,13 +47,7 @@ class Builder:
         _steady_names(baseline)
         optimizer = baseline.optimizer
         if method.head and train:
-            if isinstance(train, Pipeline) and train.limit:
-                raise ValueError("With `steps_per_epoch`, an epoch is not one pass over the data.")
-            x, y, weights = (
-                (train.packed(), None, None) if isinstance(train, Pipeline) else train.data
-            )
-            with contextlib.redirect_stdout(io.StringIO()):  # it shows a progress bar
-                keras_cdm.fit_head(baseline, x, y, sample_weight=weights)
+            _fit_head(baseline, train)
         model = method.apply(baseline)
         if getattr(model, "original", None) is baseline and not model.compiled:
             keras.Model.compile(model, **compile_arguments(baseline))
@@ -74,15 +70,21 @@ class Builder:
             variable.assign(value)
 
     def _start_alike(self, baseline: keras.Model, seed: int) -> None:
-        if self.start is None or self.start[0] != seed:
-            self.start = seed, [v.numpy() for v in baseline.variables], describe(baseline)
-        elif self.shared and describe(baseline) != self.start[2]:
+        if seed != self.seed:
+            values = [variable.numpy() for variable in baseline.variables]
+            pairs = zip(baseline.variables, values, self.values, strict=False)
+            equal = [np.array_equal(new, old) for variable, new, old in pairs if variable.trainable]
+            self.same_weights = bool(equal) and all(equal)
+            self.seed, self.values, self.config = seed, values, describe(baseline)
+        elif len(baseline.variables) != len(self.values) or (
+            self.shared and describe(baseline) != self.config
+        ):
             raise ValueError(
-                "A method or a callback changed a layer that all runs share, so later runs would "
-                "start differently. Make the layer inside `build`."
+                "`build` gave two different models for one seed. If a method, a callback or a "
+                "first call changed a layer that all runs share, make that layer inside `build`."
             )
         else:  # `build` may draw from a generator that no seed reaches
-            _assign(baseline.variables, self.start[1])
+            copy_values(self.values, baseline.variables)
 
     def _note_shared(self, model: keras.Model, method: Method) -> None:
         parts = [model.optimizer, *regularizers_of(model), *model.variables]
@@ -97,9 +99,9 @@ class Builder:
         self.made.update({id(part): part for part in parts})
 
 
-def set_seed(seed: int, lightly: bool) -> None:
-    """Setting TensorFlow's seed makes it optimise every graph again, so `lightly` does not."""
-    if not lightly:
+def set_seed(seed: int, tensorflow: bool = False) -> None:
+    """TensorFlow's seed is set only on request, as it then optimises every graph again."""
+    if tensorflow:
         keras.utils.set_random_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
@@ -110,11 +112,12 @@ def is_trained(optimizer: keras.Optimizer) -> bool:
     return optimizer.built and bool(optimizer.iterations.numpy())
 
 
-def _assign(variables: list[keras.Variable], values: list[Any]) -> None:
-    """Does nothing unless all the values fit."""
-    if [tuple(variable.shape) for variable in variables] == [value.shape for value in values]:
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
+def _fit_head(model: keras.Model, train: Feed) -> None:
+    if isinstance(train, Pipeline) and train.limit:
+        raise ValueError("With `steps_per_epoch`, an epoch is not one pass over the data.")
+    x, y, weights = (train.packed(), None, None) if isinstance(train, Pipeline) else train.data
+    with contextlib.redirect_stdout(io.StringIO()):  # it shows a progress bar
+        keras_cdm.fit_head(model, x, y, sample_weight=weights)
 
 
 def _carry_state(source: keras.Optimizer, model: keras.Model) -> None:
@@ -124,7 +127,8 @@ def _carry_state(source: keras.Optimizer, model: keras.Model) -> None:
         if not fresh.built:
             fresh.build(model.trainable_variables)
         old, new = ([v for v in o.variables if v.name != "learning_rate"] for o in (source, fresh))
-        _assign(new, [variable.numpy() for variable in old])
+        if [v.shape for v in old] == [v.shape for v in new]:
+            copy_values(old, new)
 
 
 def _steady_names(model: keras.Model) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
-import numpy as np
 
 import keras_cdm
 from keras_cdm import _backend, _checks
@@ -17,7 +16,6 @@ from keras_cdm.comparison.methods import BASELINE, RATES, UNCHANGED, Method, giv
 from keras_cdm.comparison.report import Comparison, Record, goodness
 from keras_cdm.comparison.reuse import Pool, describe
 from keras_cdm.comparison.runs import Runner
-from keras_cdm.comparison.schedule import Schedule
 from keras_cdm.comparison.scoring import Scorer
 from keras_cdm.comparison.starts import Builder, is_trained
 
@@ -70,56 +68,51 @@ def compare(
     fit_arguments["callbacks"] = keras.tree.flatten(fit_arguments.get("callbacks") or [])
     _check(build, methods, seeds, fit_arguments)
     verbose = fit_arguments.pop("verbose", 1) != 0
-    builder, book, pool = Builder(build), Ledger(directory), Pool()
-    baseline = builder.make(UNCHANGED, 0)
-    same_start = _same_weights(baseline, builder.make(UNCHANGED, 1))
+    builder, pool = Builder(build), Pool()
+    baseline = builder.make(UNCHANGED, 0, tensorflow=True)
     trained = is_trained(baseline.optimizer)
     data = "x_train" + ", y_train" * (y is not None)
     data += ", sample_weight=sample_weight" * (fit_arguments.get("sample_weight") is not None)
     candidates = usual(baseline, data) if methods is None else [given(*m) for m in methods.items()]
     rates = [UNCHANGED._replace(name=name, rate=r, optional=True) for name, r in RATES.items()]
-    rates = rates if methods is None else []
+    candidates = rates + candidates if methods is None else candidates
+    if directory is not None:
+        os.makedirs(directory, exist_ok=True)
 
     with contextlib.ExitStack() as stack:
         stack.callback(builder.restore)
-        train, validation, test = open_feeds(
-            baseline, (x, y, test_data), fit_arguments, directory, stack
-        )
+        feeds = open_feeds(baseline, (x, y, test_data), fit_arguments, directory, stack)
+        train, validation, test = feeds
         scorer = Scorer(pool.like(baseline, BASELINE), monitor, validation)
         if test:
             scorer(baseline, test)  # to find what is wrong with it now
-        usable, notes = _try_out(builder, [UNCHANGED, *rates, *candidates], train)
-        rates, candidates = (
-            [m for m in group if m.name in usable] for group in (rates, candidates)
-        )
-        book.require(
-            {f"method {name!r}": structure for name, structure in usable.items()}
-            | {"training data": train, "validation data": validation, "test data": test}
-            | {"initial weights": baseline.weights, "monitor": [scorer.name, scorer.sign]}
-            | {"arguments of `fit`": fit_arguments}
-            | {"versions": [_backend.BACKEND, keras.__version__, keras_cdm.__version__]}
-        )
-        scorer.judges.clear()
-        del baseline
-        runner = Runner(builder, train, validation, test, scorer, pool, fit_arguments)
-        schedule = Schedule(runner, book, verbose)
-        result = judge(schedule, rates, candidates, seeds, scorer)
-    result.notes += notes + _caveats(schedule, same_start, trained)
+        configs, notes = _try_out(builder, [UNCHANGED, *candidates], train)
+        settings = {
+            **{f"method {name!r}": config for name, config in configs.items()},
+            **dict(zip(["training data", "validation data", "test data"], feeds, strict=True)),
+            "initial weights": baseline.weights,
+            "monitor": [scorer.name, scorer.sign],
+            "arguments of `fit`": fit_arguments,
+            "versions": [_backend.BACKEND, keras.__version__, keras_cdm.__version__],
+        }
+        runner = Runner(builder, *feeds, scorer, pool, fit_arguments, verbose)
+        ledger = Ledger(runner, directory, settings)
+        result = judge(ledger, [m for m in candidates if m.name in configs], seeds, scorer)
+    result.notes += notes + _caveats(ledger, trained)
     return result
 
 
-def judge(
-    schedule: Schedule, rates: list[Method], methods: list[Method], seeds: range, scorer: Scorer
-) -> Comparison:
-    """Choose among the `rates`, if there are any, and run the `methods` at the best."""
+def judge(ledger: Ledger, methods: list[Method], seeds: range, scorer: Scorer) -> Comparison:
+    """Choose among the methods that scale the rate, if any do, and run the others at the best."""
+    rates, methods = [m for m in methods if m.rate != 1], [m for m in methods if m.rate == 1]
     rows, reference, notes = {}, UNCHANGED, []
     if rates:
-        rows = schedule.measure([UNCHANGED, *rates], seeds)
+        rows = ledger.measure([UNCHANGED, *rates], seeds)
         best = max([UNCHANGED, *rates], key=lambda m: goodness(rows[m.name], scorer.sign).mean())
         reference, notes = best._replace(name=f"{best.name}, new seeds"), [_rate_note(best, rows)]
         seeds = range(seeds.start + SEED_SHIFT, seeds.stop + SEED_SHIFT, seeds.step)
     methods = [method._replace(rate=reference.rate) for method in methods]
-    rows |= schedule.measure([reference, *methods], seeds)
+    rows |= ledger.measure([reference, *methods], seeds)
     baselines = {m.name: BASELINE for m in rates} | {m.name: reference.name for m in methods}
     code = {method.name: method.code for method in rates + methods}
     return Comparison(rows, baselines, scorer.name, scorer.sign, scorer.step, notes, code)
@@ -152,9 +145,9 @@ def _try_out(
     configs, left_out = {}, dict[str, list[str]]()
     for method in methods:
         try:
-            model = builder.make(method, 0, train, lightly=True)
-            if method.call.startswith("methods"):  # a second model shows what the user's shares
-                builder.make(method, 0, lightly=True)
+            model = builder.make(method, 0, train)
+            if not method.built_in:  # a second model shows what the method shares
+                builder.make(method, 0)
             # A subclassed model's config does not hold those of its layers.
             plain = graphs.has_graph(getattr(model, "original", model))
             layers = [layer for _, layer in graphs.walk(model) if not plain]
@@ -167,25 +160,21 @@ def _try_out(
     return configs, [f"Left out: {' and '.join(names)}. {why}" for why, names in left_out.items()]
 
 
-def _same_weights(first: keras.Model, second: keras.Model) -> bool:
-    pairs = list(zip(first.weights, second.weights, strict=False))
-    return bool(pairs) and all(np.array_equal(a.numpy(), b.numpy()) for a, b in pairs)
-
-
-def _caveats(schedule: Schedule, same_start: bool, trained: bool) -> list[str]:
+def _caveats(ledger: Ledger, trained: bool) -> list[str]:
+    runner = ledger.runner
     applies = {
         "A GPU sums in a random order, so equal methods differ a little.": _backend.on_gpu(),
         "The batches were too large to record, so runs of one seed may have had different batches. "
-        "That widens the intervals.": not all(each.batched for each in schedule.runner.pipelines),
-        "A generator can be read only once, so every seed had the same batches, and the intervals "
-        "do not cover their luck.": getattr(schedule.runner.train, "once", False),
-        "Earlier runs were reused.": schedule.reused,
+        "That widens the intervals.": not all(each.batched for each in runner.pipelines),
+        "Keras may have shuffled these arrays in the same way for every seed, and then the "
+        "intervals do not cover that luck. A `PyDataset` avoids this.": runner.train.same_order,
+        "Earlier runs were reused.": ledger.reused,
         "Runs do not repeat exactly here, so that reuse is unchecked. Give another `directory` "
-        "after a change to your code or pipeline.": schedule.reused and not schedule.repeatable,
+        "after a change to your code or pipeline.": ledger.reused and not ledger.repeatable,
         "The optimizer from `build` has trained before. The methods went on from its state where "
         "it fits them, whereas `attach` on its own starts a new one.": trained,
         "Every seed had the same initial weights, so the intervals do not cover their luck. Does "
-        "`build` set a seed, or load them?": same_start,
+        "`build` set a seed, or load them?": runner.builder.same_weights,
     }
     return [note for note, true in applies.items() if true]
 

@@ -40,7 +40,7 @@ def note_trainings(monkeypatch):
     """The method and seed of each run that is made."""
     made, run = [], runs.Runner.run
     monkeypatch.setattr(
-        runs.Runner, "run", lambda r, m, s: made.append((m.name, s)) or run(r, m, s)
+        runs.Runner, "run", lambda r, m, s, *a: made.append((m.name, s)) or run(r, m, s, *a)
     )
     return made
 
@@ -83,14 +83,6 @@ def test_a_random_pipeline_gives_every_method_the_same_batches():
     assert (
         result.gains["same"] == (0, 0, 0) and len({str(r["history"]) for r in result.records}) == 2
     )
-
-
-@eager_backend
-def test_a_generator_needs_to_last_for_one_fit():
-    batches = (batch for batch in [(X[:16], Y[:16]), (X[16:32], Y[16:32])] * 2)
-    result = compare(x=batches, y=None, steps_per_epoch=2, epochs=2)
-    assert scores(result) == scores(compare(x=X[:32], epochs=2, shuffle=False))
-    assert "every seed had the same batches" in " ".join(result.notes)
 
 
 @eager_backend
@@ -193,6 +185,9 @@ def test_what_would_pass_from_one_run_to_the_next_is_refused(trainings):
     ]:
         with pytest.raises(ValueError, match=cause):
             compare(on_backbone(), methods={"leaky": method} | SAME)
+    unbuilt = layers.Dense(3, "softmax")
+    with pytest.raises(ValueError, match="make that layer inside `build`"):
+        compare(lambda: compiled(keras.Sequential([unbuilt])))
     assert not trainings
 
 
@@ -200,17 +195,42 @@ def test_what_would_pass_from_one_run_to_the_next_is_refused(trainings):
 def test_reusing_compiled_models_changes_no_score(monkeypatch):
     def run():
         slower = keras.callbacks.ReduceLROnPlateau(patience=0, min_delta=9)
-        return compare(methods=None, epochs=2, callbacks=[slower])
+        return compare(methods=None, epochs=2, batch_size=32, callbacks=[slower]).records
 
     monkeypatch.setattr(methods, "FACTORS", (2.0,))
-    monkeypatch.setattr(methods, "SMOOTHINGS", (0.1,))
+    monkeypatch.setattr(methods, "SMOOTHINGS", ())
+    monkeypatch.setattr(study, "RATES", {"faster": 3.0})
     given, like = [], reuse.Pool.like
     monkeypatch.setattr(reuse.Pool, "like", lambda *args: given.append(like(*args)) or given[-1])
-    reused = run()
-    assert len(set(map(id, given))) == 4
+    reused = [record["score"] for record in run()]
+    assert len(set(map(id, given))) == 3 and len(set(reused)) == 12
     monkeypatch.setattr(reuse, "LARGEST", 0)
-    assert [r["score"] for r in reused.records] == [r["score"] for r in run().records]
-    assert len({record["score"] for record in reused.records}) == 16
+    assert reused == [record["score"] for record in run()]
+
+
+@eager_backend
+def test_a_model_is_not_reused_with_what_another_seed_adapted_to(monkeypatch):
+    def maker():
+        scaler = layers.Normalization()
+        scaler.adapt(X[np.random.permutation(32)[:8]])
+        return compiled(keras.Sequential([keras.Input((6,)), scaler, layers.Dense(3, "softmax")]))
+
+    reused = scores(compare(maker))
+    monkeypatch.setattr(reuse, "LARGEST", 0)
+    assert reused == scores(compare(maker))
+
+
+@eager_backend
+def test_each_seed_gets_its_own_order_of_the_samples_or_a_note(tmp_path):
+    def seeded():
+        keras.utils.set_random_seed(7)
+        return compiled(keras.Sequential([keras.Input((6,)), layers.Dense(3, "softmax")]))
+
+    for x in (keras.ops.convert_to_tensor(X[:32]), pytest.importorskip("pandas").DataFrame(X[:32])):
+        assert len(set(scores(compare(seeded, x)))) == 2
+    np.save(tmp_path / "x.npy", X[:32])
+    result = compare(seeded, np.load(tmp_path / "x.npy", "r"))
+    assert "same way for every seed" in " ".join(result.notes)
 
 
 @eager_backend
@@ -253,6 +273,9 @@ class Unregistered(keras.optimizers.schedules.LearningRateSchedule):
     def __call__(self, step):
         return 0.01
 
+    def get_config(self):
+        return {}
+
 
 @eager_backend
 @pytest.mark.filterwarnings("ignore:The object being serialized includes a `lambda`")
@@ -271,7 +294,7 @@ def test_a_rate_that_cannot_be_scaled_is_kept(kind, monkeypatch):
 
     monkeypatch.setattr(methods, "FACTORS", (0.0,))
     monkeypatch.setattr(methods, "SMOOTHINGS", (0.1,))
-    result = compare(maker, methods=None)
+    result = compare(maker, methods=None, batch_size=32)
     assert "All methods ran at your learning rate" in result.notes[0]
     assert {record["rate"] for record in result.records} == {1}
     assert result.gains["attach, factor 0"] == (0, 0, 0)
@@ -305,6 +328,7 @@ def test_the_default_is_steered_on_a_model_that_is_not_built_yet():
 
 
 @eager_backend
+@pytest.mark.filterwarnings("ignore:Layer 'a' trains nothing")
 def test_a_method_is_refused_only_if_all_its_sites_are_frozen():
     def maker():
         hidden = [layers.Dense(8, name="a", trainable=False), layers.Dense(8, name="b")]
@@ -375,10 +399,11 @@ def test_it_knows_which_way_is_better(monitor):
         return model
 
     result = compare(
-        lambda: build(0.05, metrics=["accuracy", LOSS]),
+        lambda: build(0.1, metrics=["accuracy", LOSS]),
         methods={"stopped": stopped},
         monitor=(monitor, "min") if monitor == LOSS else monitor,
-        epochs=10,
+        epochs=6,
+        batch_size=32,
         validation_data=(X[:32], Y[:32]),
     )
     assert result.gains["stopped"].mean < -0.1
@@ -491,13 +516,14 @@ def test_errors_come_before_any_training(trainings):
         ({"seeds": range(-1, 2)}, "Seeds must lie between"),
         ({"y": Y[:31]}, "arrays of one length"),
         ({"x": "data.csv", "y": None}, "Expected arrays"),
+        ({"y": Y[:32].tolist()}, "Put a list in `np.array`"),
         ({"x": Noisy()}, "without `y`"),
         ({"callbacks": keras.callbacks.CallbackList()}, "a list of callbacks"),
         ({"methods": {"lost": lambda model: None}}, "'lost' must return a compiled model"),
         ({"methods": {"class": keras_cdm.CDMRegularization}}, "Expected a regularizer"),
         ({"methods": [keras_cdm.attach]}, "must be a dict"),
         ({"monitor": "recall"}, r"one of \['accuracy', 'loss'\]"),
-        ({"x": iter([HELD_OUT]), "y": None}, "Give `steps_per_epoch`"),
+        ({"x": iter([HELD_OUT]), "y": None}, "generator can be read only once"),
         ({"callbacks": [keras.callbacks.BackupAndRestore("backup")]}, "Use `directory`"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):

@@ -71,7 +71,6 @@ PIPELINES = {
     "PyDataset": Batches,
     "PyDataset with workers": lambda arrays: Batches(arrays, workers=2),
     "endless PyDataset": lambda arrays: Batches(arrays, endless=True),
-    "endless generator": lambda arrays: (batch for batch in Batches(arrays, endless=True)),
     "DataLoader": loader,
 }
 FORMS = [*ARRAYS, *PIPELINES]
@@ -79,14 +78,14 @@ FORMS = [*ARRAYS, *PIPELINES]
 
 def draw_arguments(choose, form, x, shuffles):
     """A function that gives equal arguments for `fit` each time, with a new pipeline."""
-    options = {"epochs": 3, "initial_epoch": choose([0, 0, 1]), "validation_data": (x, Y)}
+    options = {"epochs": 3, "initial_epoch": choose([0, 0, 1]), "validation_data": (x[:5], Y[:5])}
     options["steps_per_epoch"] = choose([2, 4, 9] + [None] * 3 * ("endless" not in form))
     if form == "PyDataset":  # what it reads ahead across a hook is left to chance in `fit`
         options["steps_per_epoch"] = None
     # Which samples a part of a shuffled epoch holds is left to chance.
     options["shuffle"] = False if options["steps_per_epoch"] else choose(shuffles)
     weighting = choose([None, "samples", "classes"])
-    if weighting == "classes" and form not in ("DataLoader", "endless generator"):
+    if weighting == "classes" and form != "DataLoader":
         options["class_weight"] = {0: 3.0, 1: 0.5, 2: 1.0}
     if form in PIPELINES:
         arrays = (x, Y, WEIGHTS) if weighting == "samples" else (x, Y)
@@ -115,40 +114,31 @@ def endings(found):
 
 
 # The backends share the forms out, to save time.
-SHARE = {"tensorflow": FORMS[::2], "jax": FORMS[1:-1:2], "torch": FORMS[2::3]}[BACKEND]
+SHARE = {"tensorflow": FORMS[::2], "jax": FORMS[1::2], "torch": FORMS[1::3]}[BACKEND]
 
 
 @pytest.mark.parametrize("form", SHARE)
 def test_the_baseline_gets_the_updates_samples_and_weights_of_fit(form, seed=0):
     choose = random.Random(f"{BACKEND} {form} {seed}").choice
     arguments = draw_arguments(choose, form, np.eye(ROWS, dtype="float32"), [True, False, "batch"])
-    group = choose([1, 1, 1, 2]) if "generator" not in form else 1
+    group = choose([1, 1, 1, 2])
 
-    class Total(keras.losses.Loss):
-        def call(self, y_true, y_pred):
-            return -y_pred[:, 0]
-
-    def tally():  # each of its weights sums the weights that one sample was trained with
-        dense = layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    def tally():  # below every label, each weight rises by the weights that its sample was given
+        dense = layers.Dense(1, use_bias=False, kernel_initializer=keras.initializers.Constant(-99))
         model = keras.Sequential([keras.Input((ROWS,)), dense])
-        options = {"steps_per_execution": group, "run_eagerly": group == 1}
-        model.compile(
-            optimizers.SGD(1.0),
-            Total(reduction="sum"),
-            metrics=[keras.metrics.MeanAbsoluteError()],
-            **options,
-        )
+        loss = keras.losses.MeanAbsoluteError(reduction="sum")
+        model.compile(optimizers.SGD(1.0), loss, metrics=["mae"], steps_per_execution=group)
         return model
 
     found, same = [], {"same": lambda model: model}
     tally().fit(**for_fit(arguments()), callbacks=[endings(found)], verbose=0)
-    study = {"methods": same, "seeds": 2, "monitor": "mean_absolute_error", "verbose": 0}
+    study = {"methods": same, "seeds": 2, "monitor": ("mae", "min"), "verbose": 0}
     keras_cdm.compare(tally, **arguments(), callbacks=[endings(found)], **study)
     (updates, (totals,)), *runs = found
     assert updates and len(runs) == 4
     for run_updates, (run_totals,) in runs:
         assert run_updates == updates
-        np.testing.assert_allclose(run_totals, totals, rtol=1e-5)
+        np.testing.assert_allclose(run_totals, totals, atol=1e-3)
 
 
 def dense(*middle):

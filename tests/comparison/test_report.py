@@ -99,7 +99,7 @@ def test_the_rates_luck_does_not_bias_the_gains():
     for _ in range(300):
         luck = {}
         results.append(
-            study.judge(SimpleNamespace(measure=measure), rates, methods, range(5), scorer)
+            study.judge(SimpleNamespace(measure=measure), rates + methods, range(5), scorer)
         )
     # On the seeds that chose the rate, this would be the best of three's luck: -0.85 / √5.
     assert abs(np.mean([result.gains["a"].mean for result in results])) < 0.1
@@ -151,8 +151,6 @@ def test_a_method_that_diverged_once_is_worst_but_not_shown_to_harm():
 def test_names_stay_text():
     name = r"<b>$\bad$</b>"
     result = comparison({"baseline": [0, 0], name: [1, 1.01]})
-    assert "<pre>" in result._repr_html_()
-    assert "&lt;b&gt;" in result._repr_html_() and "<b>" not in result._repr_html_()
     ax = result.plot(Figure().subplots())
     ax.figure.draw_without_rendering()  # would fail if the name were read as TeX
     assert ax.get_yticklabels()[0].get_text().startswith(name)
