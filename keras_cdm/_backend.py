@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -243,6 +243,20 @@ def keeping_weights(model: keras.Model, step: Callable[..., Any]) -> Callable[..
             raise
 
     return guarded
+
+
+@contextlib.contextmanager
+def lending_losses(fitted: keras.Model, inner: keras.Model, losses: list[Tensor]) -> Iterator[None]:
+    """On JAX only the fitted model keeps the forward pass's losses. Show them in `inner.losses`."""
+    if not losses:
+        yield
+        return
+    variables = fitted.variables + fitted.metrics_variables
+    with keras.StatelessScope([(x, x.value) for x in variables], collect_losses=True) as scope:
+        keras.Layer.add_loss(inner, losses)
+        yield
+    for variable in variables:
+        variable.assign(scope.get_current_value(variable))
 
 
 def seed_loaders(seed: int) -> None:

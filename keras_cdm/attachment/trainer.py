@@ -194,14 +194,13 @@ class AttachedModel(tasks.TaskProxy):
         ours = set(map(id, self.penalties.latest.losses))
         penalties = [loss for loss in self.losses if id(loss) in ours]
         others = [loss for loss in self.losses if id(loss) not in ours]
-        # On JAX, only the model that is being fitted keeps the losses of the forward pass.
-        for loss in others[: len(others) - len(self.original.losses)]:
-            self.original.add_loss(loss)
+        unseen = others[: len(others) - len(self.original.losses)]
         compute = self.original.compute_loss
         extra = (
             {"training": training} if "training" in inspect.signature(compute).parameters else {}
         )
-        loss = compute(_inputs(x), y, y_pred, sample_weight, **extra)
+        with _backend.lending_losses(self, self.original, unseen):
+            loss = compute(_inputs(x), y, y_pred, sample_weight, **extra)
         return loss + sum(penalties) / _backend.replicas()
 
     @property
@@ -269,7 +268,7 @@ class _Penalties(keras.Layer):
     def __init__(self, regularizers: list[Regularization]) -> None:
         super().__init__(autocast=False, name="penalties")
         self.regularizers = regularizers
-        self.latest = SimpleNamespace(losses=[])  # out of sight of Keras's tracking
+        self.latest = SimpleNamespace(losses=[])  # Keras would track a list, and treat it as state
         self.supports_masking = self.built = True
 
     def call(self, uses: Callable[[], list[Use]], labels: Any, sample_weight: Any) -> list[Tensor]:

@@ -149,11 +149,11 @@ def of_call(model: keras.Model, inputs: Any, /, **kwargs: Any) -> Structure:
 def _trace(model: keras.Model, symbolic: Any, /, **kwargs: Any) -> Structure:
     found = []
 
-    def call(inputs: Any) -> Any:
-        found.append(_record(model, inputs, **kwargs))
-        return inputs
+    def call(flat: list[Any]) -> list[Any]:
+        found.append(_record(model, keras.tree.pack_sequence_as(symbolic, flat), **kwargs))
+        return flat
 
-    _Tracer(call).compute_output_spec(symbolic)
+    _Tracer(call).compute_output_spec(flatten(symbolic))  # JAX takes no subclass of dict or list
     return found[-1]
 
 
