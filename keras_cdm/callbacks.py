@@ -7,10 +7,10 @@ import keras
 
 from keras_cdm import _checks
 from keras_cdm._backend import Tensor
-from keras_cdm._diagnostics import covariance_statistics
 from keras_cdm.attachment import AttachedModel
 from keras_cdm.attachment.probe import probe_layer
 from keras_cdm.layers import Regularization
+from keras_cdm.penalties.measurements import covariance_statistics
 
 
 class FactorScheduler(keras.callbacks.Callback):

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from keras_cdm._backend import Tensor
-from keras_cdm._diagnostics import correlation_matrices
 from keras_cdm.callbacks import CovarianceMonitor
+from keras_cdm.penalties.measurements import correlation_matrices
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

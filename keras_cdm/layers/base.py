@@ -33,7 +33,7 @@ class Regularization(keras.layers.Layer):
         self.supports_masking = True
         self.name_given = kwargs.get("name") is not None
         self.data_format = _checks.data_format(data_format)
-        self.data_format_given = data_format is not None  # if not, `attach` may know better
+        self.data_format_given = data_format is not None  # if not, `attach` takes the site's
         self.synchronized = bool(synchronized)
         self._initial_factor = _checks.number("factor", factor, minimum=0)
         advice = "A batch needs at least two units, and two rows of non-zero weight."
@@ -45,7 +45,7 @@ class Regularization(keras.layers.Layer):
                 "shuffled."
             )
         self.log = PenaltyLog(self.name, advice)
-        self._added = SimpleNamespace()  # out of sight of Keras's tracking
+        self._added = SimpleNamespace()  # Keras would track a list, and treat it as state
 
     def penalty(self, batch: Batch) -> Penalty:
         """A subclass may take further arguments, which a call passes on."""

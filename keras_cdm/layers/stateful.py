@@ -25,7 +25,7 @@ class StatefulRegularization(Regularization):
     strength: ClassVar[float]  # the formula's weight in the loss, at the default factor
     units: int
     class_count: int
-    multi_label: keras.Variable  # −1 once a row has had several tags; format 2 kept a count here
+    multi_label: keras.Variable  # −1 after a row with several tags; files of format 2 hold ≥ 0
 
     def __init__(self, factor: float, sigmoid: bool | None, **kwargs: Any) -> None:
         super().__init__(factor, **kwargs)
@@ -41,7 +41,7 @@ class StatefulRegularization(Regularization):
         raise NotImplementedError
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not self.built:  # `build` would stumble over these faults before the call named them
+        if not self.built:  # check now, since `build` would fail on these with an unclear error
             _checks.not_a_weight(self, inputs)
             _checks.shapes(*self._unpack(inputs), None)
         return super().__call__(inputs, *args, **kwargs)

@@ -18,7 +18,7 @@ from keras_cdm.penalties.classes import (
 from keras_cdm.penalties.covariance import UNDERFLOW
 from keras_cdm.penalties.penalty import Penalty, at_least, mean_weight, with_gradient
 
-GROWN = 20  # the tr C_mix at which the log-det layer passes on half of its gradient
+HALF_VARIANCE = 20  # the tr C_mix at which the layer passes on half of the gradient
 
 
 def logdet_cdm_penalty(
@@ -65,8 +65,8 @@ def logdet_cdm(batch: Batch, trim: float | None, loss_scale: float | None = None
     strength = _strength(count, units=batch.rows.shape[1])
     value, gradient = strength * ratio, strength * slope
     if loss_scale is not None:  # the gradient grows as the activations shrink
-        grown = trace / (trace + ops.square(GROWN**0.5 / offsets.unit))
-        gradient *= grown * loss_share(classes, given, loss_scale)
+        scale_share = trace / (trace + ops.square(HALF_VARIANCE**0.5 / offsets.unit))
+        gradient *= scale_share * loss_share(classes, given, loss_scale)
     undefined = count.unmeasurable | (trace <= UNDERFLOW)
     penalty = with_gradient(batch, offsets, weights, value, gradient, undefined)
     return Penalty(penalty.value, penalty.skip, count.unpaired)
@@ -84,8 +84,8 @@ def loss_share(classes: Classes, weights: Tensor, loss_scale: float) -> Tensor:
 def _strength(count: Census, units: int) -> Tensor:
     """1 / K but at most 1 / 14, and less where a class is rare or has under four units."""
     balance = count.entropy / ops.log(at_least(count.classes, 2))
-    room = units / at_least(4 * count.classes, units)
-    return balance * balance * room / at_least(count.classes, 14)
+    width_share = units / at_least(4 * count.classes, units)
+    return balance * balance * width_share / at_least(count.classes, 14)
 
 
 def _trimmed(

@@ -28,10 +28,8 @@ def logit_variance(logits: Tensor, targets: Targets, running: Running) -> tuple[
         lambda: ops.mean(ops.square(z - matmul(y[0], running.means)), 1, keepdims=True),
         lambda: ops.square(z - ops.sum(y * running.sigmoid_means, 0)),
     )
-    e, seen = (
-        _evenness(targets, counts),
-        ops.sign(counts),
-    )  # an unseen class has no mean, and adds 0
+    e = _evenness(targets, counts)
+    seen = ops.sign(counts)  # a class not yet seen has no mean, and adds 0
     value = ops.mean(e * e * targets.group_sum(weights * y * seen * ops.log1p(variance)))
 
     running = _updated(running, z, targets)
@@ -57,7 +55,6 @@ def _updated(running: Running, z: Tensor, targets: Targets) -> Running:
     if targets.sigmoid is not True:
         means = means + ops.transpose(step[0]) * (matmul(ops.transpose(members[0]), z) - means)
     if targets.sigmoid is not False:
-        sigmoid_means = sigmoid_means + step * (
-            ops.sum(members * z, 1, keepdims=True) - sigmoid_means
-        )
+        batch_means = ops.sum(members * z, 1, keepdims=True)
+        sigmoid_means = sigmoid_means + step * (batch_means - sigmoid_means)
     return Running(means, sigmoid_means, counts + targets.counts)

@@ -27,24 +27,24 @@ def find(head: Call) -> list[Block]:
     """The blocks before the head, in order. Each takes in the norm and activation after it."""
     parents = _features(head)
     position = {call: index for index, call in enumerate(parents)}
-    # A call is skipped by a path that joins after it, be it a shortcut or another input's.
-    skipped = {
+    # A call cannot end a block if a shortcut, or another input's path, goes around it.
+    bypassed = {
         index
         for call, sources in parents.items()
         for index in range(min(map(position.__getitem__, sources), default=-1) + 1, position[call])
     }
-    passed, mixing = 0, sum(call.has_kernel for call in parents)
+    kernels, all_kernels = 0, sum(call.has_kernel for call in parents)
     blocks: list[Block] = []
     since_last_end: list[Call] = []
     for index, call in enumerate(parents):
         since_last_end.append(call)
-        passed += call.has_kernel
-        if index in skipped:
+        kernels += call.has_kernel
+        if index in bypassed:
             continue
         readers = [other for other, sources in parents.items() if call in sources]
         if weighted := list(filter(_on_maps, since_last_end)):
             trainable = any(w.trainable for each in weighted for w in each.layer.weights)
-            blocks.append(Block(call, readers, trainable, passed == 1, passed == mixing))
+            blocks.append(Block(call, readers, trainable, kernels == 1, kernels == all_kernels))
         elif blocks and _finishes(blocks[-1], since_last_end):
             blocks[-1] = blocks[-1]._replace(end=call, readers=readers)
         since_last_end = []
@@ -52,7 +52,7 @@ def find(head: Call) -> list[Block]:
 
 
 def has_a_row_per_sample(block: Block, head: Call) -> bool:
-    """It has not where frames or views are folded into the batch, and unfolded later."""
+    """False where frames or views are folded into the batch, and unfolded later."""
     reshapes = [call for call in head.upstream() if type(call.layer).__name__ == "Reshape"]
     unfolded = any(
         0 < _row_size(call.parents[0]) < _row_size(call)
@@ -76,6 +76,7 @@ def from_depth(blocks: list[Block], depth: float) -> list[Block]:
 
 
 def _finishes(block: Block, calls: list[Call]) -> bool:
+    """Whether these calls are just the normalization or the activation after the block."""
     return (
         block.end in calls[0].sources
         and calls[-1].shape[1:] == block.end.shape[1:]
@@ -84,6 +85,7 @@ def _finishes(block: Block, calls: list[Call]) -> bool:
 
 
 def _on_maps(call: Call) -> bool:
+    """Whether it applies a kernel to a feature map or a sequence."""
     return call.has_kernel and any(len(source.shape) > 2 for source in call.sources[:1])
 
 

@@ -5,7 +5,7 @@ import keras
 from keras_cdm.attachment import graphs
 from keras_cdm.attachment.sites import blocks, padding
 from keras_cdm.attachment.sites.site import INPUT, Site, named
-from keras_cdm.attachment.sites.structure import Call, Structure
+from keras_cdm.attachment.sites.structure import Structure
 from keras_cdm.layers import LogitVarianceRegularization, PrototypeRegularization, Regularization
 
 DEPTHS = {"middle": 1 / 2, "late": 3 / 4}
@@ -43,8 +43,8 @@ def choose(
 
 
 def _site_name(model: keras.Model, found: Structure, block: blocks.Block) -> str | None:
-    """The block's output as a site, if a layer shows it and it suits the prototypes."""
-    ways: list[tuple[Call, str]] = [(block.end, "")] * block.end.one_output
+    """Name the block's output as some layer's output or input, if it suits the prototypes."""
+    ways = [(block.end, "")] if block.end.one_output else []
     ways += [(reader, INPUT) for reader in block.readers if reader.one_input]
     for call, suffix in ways:
         if found.counts[id(call.layer)] == 1 and (name := graphs.name_of(model, call.layer)):

@@ -25,9 +25,9 @@ class Site:
     entering: bool = False  # whether it is read from the layer's input
     number: int | None = None  # which of the layer's calls, if not all
     then: tuple[Callable[[Tensor], Tensor], ...] = ()  # what is applied to the tensor that is read
-    makers: tuple[Call, ...] = ()  # of the tensors that are read, if they are known
-    heads: tuple[Call, ...] = ()  # if this is the site before the head
-    masked_layer: keras.Layer | None = None  # one that is given the mask of its padding
+    makers: tuple[Call, ...] = ()  # the calls that make the tensors that are read, if known
+    heads: tuple[Call, ...] = ()  # the head's calls, if this is the site before it
+    masked_layer: keras.Layer | None = None  # a layer that is given the mask of its padding
     output: int | None = None  # if `layer` is the whole model, which of its outputs
 
     @property
@@ -58,7 +58,8 @@ class Site:
         before = [call.layer for maker in self.makers for call in maker.upstream()]
         if not before or None in before:  # the model's own code hides part of the way
             return False
-        before += [self.layer] * self.name.endswith(LOGITS)
+        if self.name.endswith(LOGITS):
+            before.append(self.layer)
         return not any(w.trainable for layer in before for w in getattr(layer, "weights", ()))
 
 
