@@ -38,11 +38,15 @@ LAYERS = {
     "logdet": keras_cdm.LogDetCDMRegularization,
     "decov": keras_cdm.DeCovRegularization,
     "edm": functools.partial(keras_cdm.EDMRegularization, groups=4),
+    "prototypes": functools.partial(keras_cdm.PrototypeRegularization, classes=3),
+    "logits": keras_cdm.LogitVarianceRegularization,
 }
 REFERENCES = {name: getattr(reference, name) for name in FUNCTIONS}
 
 every_penalty = pytest.mark.parametrize("name", FUNCTIONS)
 supervised = pytest.mark.parametrize("name", ["cdm", "logdet"])
+every_layer = pytest.mark.parametrize("name", LAYERS)
+layers_with_labels = pytest.mark.parametrize("name", ["cdm", "logdet", "prototypes", "logits"])
 every_mode = pytest.mark.parametrize("mode", MODES)
 
 

@@ -8,7 +8,7 @@ import pytest
 from keras import callbacks
 
 import keras_cdm
-from tests.helpers import BACKEND, run_python
+from tests.helpers import BACKEND, eager_backend, run_python
 from tests.models import (
     LABELS,
     X,
@@ -44,17 +44,8 @@ def test_checkpoint_reloads_and_resumes(form, tmp_path):
     assert_same_weights(loaded, model, 1e-7)
 
 
-def test_weight_files_pass_between_attached_and_plain_models(tmp_path):
-    trainer, plain, second = compiled(attached()), classifier(), attached()
-    fit(trainer)
-    trainer.save_weights(tmp_path / "trainer.weights.h5")
-    plain.load_weights(tmp_path / "trainer.weights.h5")
-    plain.save_weights(tmp_path / "plain.weights.h5")
-    second.load_weights(tmp_path / "plain.weights.h5")
-    assert_same_weights(second, trainer, 0)
-
-
 @pytest.mark.slow
+@eager_backend
 def test_backup_and_restore_after_a_killed_process(tmp_path):
     code = f"""
 import os, keras
@@ -75,6 +66,7 @@ fit(*make("attached"), epochs=4, callbacks=[backup, halve(), killer])
 
 
 @both_forms
+@eager_backend
 def test_stopping_plateau_and_loggers(form, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 

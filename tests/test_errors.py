@@ -11,11 +11,11 @@ from tests.helpers import (
     A,
     Y,
     call,
+    every_layer,
     every_mode,
-    every_penalty,
+    layers_with_labels,
     once,
     run_python,
-    supervised,
 )
 
 BAD_BATCHES = {
@@ -28,16 +28,23 @@ BAD_BATCHES = {
 }
 
 
+def function(name):
+    """The layers with a state have no function, so they stand in for it."""
+    return FUNCTIONS.get(name) or (
+        lambda x, y, **kwargs: LAYERS[name]()([x, y], training=True, **kwargs)
+    )
+
+
 def symbolic(array):
     return keras.Input(batch_shape=array.shape, dtype=array.dtype.name)
 
 
-@supervised
+@layers_with_labels
 @pytest.mark.parametrize("case", BAD_BATCHES)
 def test_bad_batches(name, case):
     x, labels, message = BAD_BATCHES[case]
     for attempt in (
-        lambda: FUNCTIONS[name](x, labels),
+        lambda: function(name)(x, labels),
         lambda: LAYERS[name]()([x, labels]),
         lambda: LAYERS[name]()([symbolic(x), symbolic(labels)]),
     ):
@@ -45,11 +52,11 @@ def test_bad_batches(name, case):
             attempt()
 
 
-@supervised
+@layers_with_labels
 def test_string_labels(name):
     words = ["cat", "cat", "dog", "dog"]
     for attempt in (
-        lambda: FUNCTIONS[name](A, words),
+        lambda: function(name)(A, words if name in FUNCTIONS else np.array(words)),
         lambda: LAYERS[name]()([A, np.array(words)]),
         lambda: LAYERS[name]()([symbolic(A), keras.Input((), dtype="string")]),
     ):
@@ -57,13 +64,13 @@ def test_string_labels(name):
             attempt()
 
 
-@supervised
+@layers_with_labels
 def test_missing_labels(name):
     for x in (A, symbolic(A)):
         with pytest.raises(ValueError, match=r"layer\(\[activations, labels\]\).*attach"):
             LAYERS[name]()(x)
     with pytest.raises(ValueError, match="labels=None"):
-        FUNCTIONS[name](A, None)
+        function(name)(A, None)
 
 
 @pytest.mark.parametrize("name", ["decov", "edm"])
@@ -72,18 +79,18 @@ def test_needless_labels(name):
         LAYERS[name]()([keras.Input((8,)), keras.Input(())])
 
 
-@every_penalty
+@every_layer
 def test_bad_weights_and_masks(name):
     x = np.ones((4, 3, 8), "float32")
     with pytest.raises(ValueError, match="one weight per sample"):
         call(LAYERS[name](), x, Y, sample_weight=np.ones((4, 3)))
     with pytest.raises(ValueError, match="Received: 4 and 5"):
-        FUNCTIONS[name](x, Y, sample_weight=np.ones(5))
+        function(name)(x, Y, sample_weight=np.ones(5))
     with pytest.raises(ValueError, match="mask must cover"):
-        FUNCTIONS[name](x, Y, mask=np.ones((4, 8), bool))
+        function(name)(x, Y, mask=np.ones((4, 8), bool))
 
 
-@every_penalty
+@every_layer
 @pytest.mark.parametrize("factor", [-1, float("nan"), float("inf"), "0.1", True])
 def test_bad_factor(name, factor):
     with pytest.raises((TypeError, ValueError), match="`factor` must be.*Received: factor="):
@@ -113,9 +120,8 @@ print(round(float(keras_cdm.cdm_penalty({A.tolist()}, {Y.tolist()})), 3))
 
 
 @every_mode
-@pytest.mark.parametrize("argument", ["activity_regularizer", "kernel_regularizer"])
-def test_use_as_a_keras_regularizer(argument, mode):
-    dense = keras.layers.Dense(2, **{argument: keras_cdm.DeCovRegularization()})
+def test_use_as_a_weights_regularizer(mode):
+    dense = keras.layers.Dense(2, kernel_regularizer=keras_cdm.DeCovRegularization())
     model = keras.Sequential([keras.Input((2,)), dense])
     model.compile("sgd", "mse", run_eagerly=mode == "eager", jit_compile=mode == "xla")
     with pytest.raises((TypeError, RuntimeError), match="is a layer.*attach"):

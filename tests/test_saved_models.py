@@ -17,7 +17,7 @@ import pytest
 
 import keras_cdm
 from tests import reference
-from tests.helpers import LAYERS, REFERENCES, call, every_penalty, run_python
+from tests.helpers import LAYERS, REFERENCES, call, eager_backend, every_layer, run_python
 from tests.models import LABELS, Subclassed, X, cdm, classifier, compiled, convolutional, fit
 
 SAVED = Path(__file__).parent / "saved"
@@ -32,7 +32,7 @@ SHARED = {"data_format": "channels_first", "synchronized": False}
 
 def outcome(model, x, labels):
     """Predictions, then two more steps of training, which need the optimizer's state too."""
-    inputs = [x, labels] if len(model.inputs) == 2 else x
+    inputs = [x, labels] if len(getattr(model, "inputs", ())) == 2 else x
     predictions = model.predict(inputs, verbose=0).tolist()
     history = model.fit(
         inputs, labels, batch_size=len(x), epochs=2, shuffle=False, verbose=0
@@ -52,12 +52,36 @@ def read(path):
 
 
 @released("sequential", "functional", "named", "normalized")
+@eager_backend
 def test_released_files_of_the_default_load_and_resume(path):
     model, x, labels, expected = read(path)
     [(site, layer)] = model.regularizers.items()
     assert site == "features" and type(layer) is keras_cdm.PrototypeRegularization
     rows = keras.Model(model.inputs[0], model.get_layer("features").output).predict(x, verbose=0)
     assert_resumes(model, layer, rows, x, labels, expected)
+
+
+@released("dense", "blocks", "subclassed", "stateful_by_hand")
+def test_released_files_keep_the_layers_state(path):
+    model, x, labels, expected = read(path)
+    state = expected.pop("state")
+    assert state_of(model) == state and all(np.any(array) for array in state.values())
+    actual = outcome(model, x, labels)
+    assert actual.keys() == expected.keys()
+    np.testing.assert_allclose(actual["predictions"], expected["predictions"], rtol=1e-4, atol=1e-6)
+    # A later release may change the formulas, but not the task's loss or the factors.
+    task_losses = [
+        logs["loss"][0] - 4 * sum(logs[f"{name}_penalty"][0] for name in state)
+        for logs in (actual, expected)
+    ]
+    np.testing.assert_allclose(*task_losses, rtol=1e-4)
+
+
+def state_of(model):
+    """The prototypes or the means of each layer that has them."""
+    layers = [*getattr(model, "regularizers", {}).values(), *model.layers]
+    layers = [x for x in layers if isinstance(x, keras_cdm.layers.Regularization)]
+    return {x.name: x.weights[1].numpy().tolist() for x in layers if len(x.weights) > 1}
 
 
 def assert_resumes(model, layer, rows, x, labels, expected):
@@ -72,6 +96,7 @@ def assert_resumes(model, layer, rows, x, labels, expected):
     np.testing.assert_allclose(actual["loss"][0], task_loss + layer.factor * penalty, rtol=1e-4)
 
 
+@eager_backend
 def test_a_released_file_in_the_legacy_format_loads_and_saves_again(tmp_path):
     model, x, labels, expected = read(SAVED / "2" / "legacy.h5")
     model.save(tmp_path / "again.h5")
@@ -82,6 +107,7 @@ def test_a_released_file_in_the_legacy_format_loads_and_saves_again(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["dense", "convolutional"])
+@eager_backend
 def test_released_weight_files_load_into_the_default(kind):
     body = [keras.layers.Flatten(), keras.layers.Dense(9, "tanh")]
     if kind == "convolutional":
@@ -148,6 +174,7 @@ def naive_outcome(model, x, labels):
 
 
 @pytest.mark.slow
+@eager_backend
 def test_every_kind_of_file_opens_and_resumes_in_a_new_process(tmp_path):
     """Keras treats a class differently once a process has made one."""
     expected = {}
@@ -197,13 +224,14 @@ def kinds():
     return {k: (compiled(m), [X, LABELS] if k == "by hand" else X) for k, m in models.items()}
 
 
-@every_penalty
+@every_layer
 def test_configs_store_every_argument(name):
-    layer = LAYERS[name](**ARGUMENTS[name], **SHARED)
+    stateful = {"factor": 3, "sigmoid": True} | ({"classes": 7} if name == "prototypes" else {})
+    arguments = ARGUMENTS.get(name, stateful) | SHARED
+    layer = LAYERS[name](**arguments)
     config = layer.get_config()
-    assert set(inspect.signature(type(layer).__init__).parameters) - {"self", "kwargs"} <= set(
-        config
-    )
+    parameters = inspect.signature(type(layer).__init__).parameters.keys() - {"self", "kwargs"}
+    assert parameters <= config.keys() and arguments.items() <= config.items()
     assert type(layer).from_config(config).get_config() == config
 
 
@@ -228,17 +256,22 @@ def write(folder):
         else:
             sites = {f"before_{name}": layer for name, layer in layers.items()}
             models[kind] = keras_cdm.attach(keras.Model(inputs[0], outputs), sites, target=0)
-    for kind in ("sequential", "functional", "named"):
-        stack = [keras.layers.Flatten(), keras.layers.Dense(9, "tanh", name="features")]
-        model = keras.Sequential([keras.Input((4, 3)), *stack, keras.layers.Dense(3, "softmax")])
-        model = model if kind == "sequential" else keras.Model(model.inputs[0], model.outputs[0])
-        sites = {"features": keras_cdm.PrototypeRegularization()} if kind == "named" else None
-        models[kind] = keras_cdm.attach(model, sites)
-    for kind, model in models.items():
+    inputs = [keras.Input((6,)), keras.Input(())]
+    hidden = LAYERS["prototypes"]()([keras.layers.Dense(9, "tanh")(inputs[0]), inputs[1]])
+    logits = LAYERS["logits"]()([keras.layers.Dense(3)(hidden), inputs[1]])
+    stateful = {
+        "dense": keras_cdm.attach(classifier()),
+        "blocks": keras_cdm.attach(convolutional()),
+        "subclassed": keras_cdm.attach(Subclassed()),
+        "stateful_by_hand": keras.Model(inputs, keras.layers.Softmax()(logits)),
+    }
+    for kind, model in (models | stateful).items():
+        data = x[:, :2].reshape(12, 6) if kind in stateful else x
         model.compile(keras.optimizers.SGD(0.05, momentum=0.9), "sparse_categorical_crossentropy")
-        outcome(model, x, labels)
+        outcome(model, data, labels)
         model.save(folder / f"{kind}.keras")
-        record = {"x": x.tolist(), "labels": labels.tolist(), **outcome(model, x, labels)}
+        record = {"state": state_of(model)} if kind in stateful else {}
+        record |= {"x": data.tolist(), "labels": labels.tolist(), **outcome(model, data, labels)}
         (folder / f"{kind}.json").write_text(json.dumps(record) + "\n")
 
 

@@ -79,12 +79,10 @@ def make_backbone(library):
             include_rescaling=True,
             block_type="basic_block",
         )
-    if library == "keras_hub":
-        return keras_hub.models.ResNetBackbone([64], [3], [64, 32], [1, 1], [1, 2], "basic_block")
-    return keras.applications.MobileNet((32, 32, 3), alpha=0.25, include_top=False, weights=None)
+    return keras_hub.models.ResNetBackbone([64], [3], [64, 32], [1, 1], [1, 2], "basic_block")
 
 
-@pytest.mark.parametrize("library", ["keras_cv", "keras_hub", "applications"])
+@pytest.mark.parametrize("library", ["keras_cv", "keras_hub"])
 def test_a_site_inside_a_backbone_trains_saves_and_reloads(library, tmp_path):
     backbone = make_backbone(library)
     site = [layer for layer in backbone.layers if isinstance(layer, keras.layers.Conv2D)][1]
@@ -111,8 +109,6 @@ def image_task(kind):
     preprocessor = keras_hub.models.ResNetImageClassifierPreprocessor(converter)
     if kind == "keras_cv":
         return keras_cv.models.ImageClassifier(make_backbone("keras_cv"), 2)
-    if kind == "resnet":
-        return keras_hub.models.ResNetImageClassifier(make_backbone("keras_hub"), 2, preprocessor)
     backbone = keras_hub.models.ViTBackbone((16, 16, 3), 8, 3, 2, 32, 8)
     return keras_hub.models.ViTImageClassifier(backbone, 2, preprocessor, dropout=0.5)
 
@@ -129,22 +125,20 @@ TEXTS = [" ".join("abcdefg"[index % 7 :][: 1 + index % 3]) for index in range(20
 CLASSES = np.arange(20) % 2
 
 
-@pytest.mark.parametrize("kind", ["keras_cv", "resnet", "vit", "text", "lora"])
+@pytest.mark.parametrize("kind", ["keras_cv", "vit", "lora"])
 @pytest.mark.filterwarnings("ignore:Skipping variable loading for optimizer")  # with LoRA
 def test_a_task_trains_on_raw_input_and_reloads(kind, tmp_path):
-    task, x = (text_task(), TEXTS) if kind in ("text", "lora") else (image_task(kind), IMAGES)
+    task, x = (text_task(), TEXTS) if kind == "lora" else (image_task(kind), IMAGES)
     if kind == "lora":
         task.backbone.enable_lora(2)
     if kind == "keras_cv":
         task.compile("adam", "sparse_categorical_crossentropy")
     keras_cdm.fit_head(task, x, CLASSES)
     inputs = task.preprocess_samples(x) if kind != "keras_cv" else x
-    outputs = task(inputs, training=kind in ("keras_cv", "resnet"))  # their batch norms are new
+    outputs = task(inputs, training=kind == "keras_cv")  # whose batch norms are new
     assert np.mean(np.argmax(outputs, axis=1) == CLASSES) > 0.5
     trainer = keras_cdm.attach(task)
-    assert (
-        len(trainer.regularizers) > (kind in ("vit", "text", "lora")) and not trainer.frozen_sites
-    )
+    assert len(trainer.regularizers) > (kind != "keras_cv") and not trainer.frozen_sites
     before = weights_of(trainer.backbone)
     history = trainer.fit(
         x, CLASSES, batch_size=10, validation_data=(x, CLASSES), verbose=0

@@ -7,7 +7,15 @@ from keras import layers
 
 import keras_cdm
 from tests import reference
-from tests.helpers import BACKEND, LAYERS, REFERENCES, assert_close, every_penalty, to_numpy
+from tests.helpers import (
+    BACKEND,
+    LAYERS,
+    REFERENCES,
+    assert_close,
+    eager_backend,
+    every_penalty,
+    to_numpy,
+)
 from tests.models import (
     LABELS,
     X,
@@ -68,6 +76,7 @@ def test_trains_like_the_hand_built_model(hand_built):
 
 
 @pytest.mark.parametrize("kind", ["tf.data", "PyDataset", "DataLoader"])
+@eager_backend
 def test_data_sources(kind, hand_built):
     trainer = compiled(attached())
     trainer.fit(data_source(kind), shuffle=False, verbose=0)
@@ -104,6 +113,7 @@ def test_class_and_sample_weights_weigh_the_covariances():
 
 
 @every_penalty
+@eager_backend
 def test_every_regularizer_with_soft_labels(name):
     labels = (0.85 * np.eye(3)[LABELS] + 0.05).astype("float32")
     trainer = compiled(attached(LAYERS[name](name=name)), "categorical_crossentropy")
@@ -139,6 +149,7 @@ def test_several_sites_in_nested_backbones(frozen):
     assert (stem.get_weights()[0] == before).all() == frozen
 
 
+@eager_backend
 def test_sequential_with_resizing_needs_no_labels_to_predict():
     model = keras.Sequential(
         [

@@ -34,6 +34,7 @@ def linear(x=X, y=LABELS, outputs=3, **options):
 
 
 @pytest.mark.parametrize("size, units", [(30, 6), (12, 40), (1500, 6)])
+@eager_backend
 def test_two_classes_get_the_shrunk_discriminant_with_logits_of_deviation_1(size, units):
     x, y = sample(size, units, classes=2)
     x += 9 * np.eye(2, units, dtype="float32")[y]
@@ -44,6 +45,7 @@ def test_two_classes_get_the_shrunk_discriminant_with_logits_of_deviation_1(size
 
 
 @pytest.mark.parametrize("layout", ["along a line", "of uneven lengths"])
+@eager_backend
 def test_many_classes_are_told_apart_as_well_as_by_logistic_regression(layout):
     random, y = np.random.default_rng(0), np.arange(3000) % 10
     if layout == "along a line":
@@ -63,6 +65,7 @@ def test_many_classes_are_told_apart_as_well_as_by_logistic_regression(layout):
 
 
 @pytest.mark.parametrize("outputs", [1, 2])
+@eager_backend
 def test_a_rare_class_gets_a_fitting_bias(outputs):
     y = (np.arange(4000) % 50 == 0).astype("int32")
     x = np.random.default_rng(0).normal(0.5 * y[:, None], size=(4000, 6))
@@ -72,6 +75,7 @@ def test_a_rare_class_gets_a_fitting_bias(outputs):
     assert p.mean() == pytest.approx(0.02, rel=0.25) and p[y == 1].mean() > 2 * p[y == 0].mean()
 
 
+@eager_backend
 def test_one_sample_a_class_and_a_class_with_none():
     weights = linear(X[:3], np.array([0, 1, 3]), outputs=4)
     p = special.softmax(X[:3] @ weights[:-1] + weights[-1], axis=1)
@@ -129,6 +133,7 @@ def test_logits_are_twice_as_large_after_blocks():
     assert to_numpy(model(x)).std() == pytest.approx(2, rel=1e-2)
 
 
+@eager_backend
 def test_a_head_with_no_bias_still_tells_the_classes_apart():
     x, model = 30 + X + 9 * np.eye(3, 6)[LABELS], stack(layers.Dense(3, use_bias=False))
     keras_cdm.fit_head(model, x, LABELS)
@@ -147,6 +152,7 @@ def test_only_a_new_batch_norm_is_read_as_training_will_see_it(state):
     assert_close(actual, linear(to_numpy(norm(x, training=state == "new"))), 1e-3)
 
 
+@eager_backend
 def test_memory_does_not_grow_with_the_samples():
     def peak(batches):
         moments, rows = discriminant.Moments(64, 3), np.ones((100, 64))

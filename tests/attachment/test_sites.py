@@ -7,7 +7,7 @@ from keras import layers, ops
 
 import keras_cdm
 from tests import reference
-from tests.helpers import BACKEND, assert_close, to_numpy
+from tests.helpers import BACKEND, assert_close, eager_backend, to_numpy
 from tests.models import LABELS, Subclassed, X, cdm, compiled, fit, weights_of
 
 MAPS = np.random.default_rng(0).normal(size=(22, 4, 5)).astype("float32")
@@ -198,6 +198,7 @@ def test_two_views_on_the_batch_axis_give_both_counts_and_lose_no_weights(jit_co
 
 
 @pytest.mark.parametrize("family", ["MobileNet", "MobileNetV3Small", "EfficientNetB0"])
+@eager_backend
 def test_keras_applications(family):
     options = {} if family.startswith("Efficient") else {"alpha": 0.25}
     model = getattr(keras.applications, family)(

@@ -9,7 +9,7 @@ from keras import layers, ops
 
 import keras_cdm
 from tests import reference
-from tests.helpers import BACKEND, assert_close, to_numpy
+from tests.helpers import BACKEND, assert_close, eager_backend, to_numpy
 from tests.models import (
     LABELS,
     Subclassed,
@@ -43,6 +43,7 @@ def test_weights_pass_both_ways_as_lists_and_as_files(kind, tmp_path):
 
 
 @pytest.mark.parametrize("duplicate", [keras.models.clone_model, copy.deepcopy])
+@eager_backend
 def test_copies_keep_the_penalty(duplicate):
     trainer = compiled(attached())
     trainer.optimizer.build(trainer.trainable_variables)  # or Keras warns as it copies
@@ -52,6 +53,7 @@ def test_copies_keep_the_penalty(duplicate):
     assert twin.get_layer("hidden") is not trainer.get_layer("hidden")
 
 
+@eager_backend
 def test_scikit_learn_keeps_the_penalty():
     from sklearn.model_selection import cross_validate
 
@@ -90,6 +92,7 @@ def test_the_legacy_format_loads_or_is_refused_before_training(form, tmp_path):
     assert trainer.optimizer.iterations.numpy() == 0
 
 
+@eager_backend
 def test_the_compiled_optimizer_arrives_fresh_with_all_its_settings():
     def train(wrap):
         optimizer = keras.optimizers.AdamW(0.01, weight_decay=5.0, clipnorm=1.0)
@@ -105,6 +108,7 @@ def test_the_compiled_optimizer_arrives_fresh_with_all_its_settings():
     assert_same_weights(train(lambda m: m), train(lambda m: keras_cdm.attach(m, cdm(factor=0))))
 
 
+@eager_backend
 def test_a_custom_function_is_never_swapped_for_its_namesake():
     def sparse_categorical_accuracy(y, predictions):
         return 7 + 0 * predictions[:, 0]

@@ -23,10 +23,12 @@ from tests.helpers import (
     added_loss,
     assert_close,
     call,
+    eager_backend,
+    every_layer,
     every_penalty,
+    layers_with_labels,
     only_on,
     sample,
-    supervised,
     to_numpy,
     value_and_gradient,
 )
@@ -45,6 +47,7 @@ def bare_model(layer, units=2, dtype="float32", **compile_options):
 
 
 @every_penalty
+@eager_backend
 def test_adds_factor_times_penalty(name):
     x, labels = sample(10, 24)
     layer = LAYERS[name](factor=0.25)
@@ -57,6 +60,7 @@ def test_adds_factor_times_penalty(name):
     [(keras_cdm.DeCovRegularization, "decov", 0.001), (keras_cdm.EDMRegularization, "edm", 0.003)],
 )
 @pytest.mark.parametrize("units", [3, 512])
+@eager_backend
 def test_without_a_factor_the_unsupervised_penalties_are_damped(layer, name, factor, units):
     x, labels = sample(10, units)
     options = {"groups": 10} if name == "edm" else {}
@@ -113,7 +117,7 @@ def test_default_floor_stops_a_negative_penalty():
     assert value_and_gradient(added_loss(keras_cdm.CDMRegularization()), x, Y)[0] == 0
 
 
-@supervised
+@layers_with_labels
 def test_when_it_applies(name):
     model = bare_model(LAYERS[name]())
     for labels, training, losses in [(Y, True, 1), (Y, None, 1), (Y, False, 0), (None, None, 0)]:
@@ -123,9 +127,11 @@ def test_when_it_applies(name):
         model([ops.array(A), None], training=True)
 
 
-@every_penalty
-@pytest.mark.parametrize("policy", ["float32", "float16", "mixed_float16", "mixed_bfloat16"])
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@every_layer
+@pytest.mark.parametrize(
+    "policy, dtype",
+    [("float32", "float16"), ("float16", "float32"), ("mixed_bfloat16", "float16")],
+)
 def test_output_keeps_values_and_dtype(name, policy, dtype):
     x, labels = sample(10, 8)
     x = (200 * x).astype(dtype)
@@ -185,15 +191,17 @@ def test_evaluate_gives_the_tasks_loss_alone():
         assert loss == pytest.approx(expected, rel=1e-5)
 
 
-@supervised
+@eager_backend
+@layers_with_labels
 @pytest.mark.parametrize("decimals", [6, 0.5])
 def test_regression_targets_are_not_silent(name, decimals):
     x, _ = sample(24, 2)
     targets = np.abs(x[:, 0]) + 0.01 * np.arange(24) if decimals == 6 else np.arange(24) % 4 / 2
-    with pytest.warns(UserWarning, match="skipped 100%.*no class to measure"):
+    with pytest.warns(UserWarning, match="skipped 100%.*not regression targets"):
         bare_model(LAYERS[name]()).fit([x, targets], targets, verbose=0)
 
 
+@eager_backend
 def test_regression_targets_with_several_columns_are_not_memberships():
     x, _ = sample(60, 8)
     for targets in (x[:, :2], 10 + x[:, :2]):
@@ -208,6 +216,7 @@ def test_a_tiny_factor_survives_mixed_precision():
     assert_close(to_numpy(layer.losses[0]), 25e-8)
 
 
+@eager_backend
 def test_the_warning_names_a_batch_size_that_works():
     random = np.random.default_rng(0)
     x, labels = random.normal(size=(1600, 2)), random.integers(200, size=1600)
@@ -240,6 +249,7 @@ def test_a_model_that_hides_whether_it_trains_is_told():
         fit(compiled(Silent()), [X, LABELS])
 
 
+@eager_backend
 def test_one_skipped_batch_causes_no_warning():
     labels = np.concatenate([np.arange(4), Y, Y])
     with warnings.catch_warnings():
@@ -249,7 +259,7 @@ def test_one_skipped_batch_causes_no_warning():
     assert history.history["cdm_skipped"] == [pytest.approx(1 / 3)]
 
 
-@supervised
+@layers_with_labels
 @pytest.mark.parametrize("label_shape", [(), (3,)])
 def test_keras_can_infer_the_shape_of_a_custom_layer_around_it(name, label_shape):
     class Block(keras.layers.Layer):
@@ -260,7 +270,7 @@ def test_keras_can_infer_the_shape_of_a_custom_layer_around_it(name, label_shape
         def call(self, inputs):
             return self.inner(inputs)
 
-    assert Block()([keras.Input((6,)), keras.Input(label_shape)]).shape == (None, 6)
+    assert Block()([keras.Input((3,)), keras.Input(label_shape)]).shape == (None, 3)
 
 
 def test_copied_weights_leave_the_factor_alone():

@@ -12,6 +12,7 @@ from tests import reference
 from tests.helpers import (
     MODES,
     assert_close,
+    eager_backend,
     every_mode,
     only_on,
     sample,
@@ -85,6 +86,7 @@ def assert_matches(layer, expected, x, labels, *mode):
 
 @both
 @pytest.mark.parametrize("form", FORMS)
+@eager_backend
 def test_value_and_gradient(kind, form):
     history = history_of(FORMS[form])
     expected = naive(kind, history, sigmoid=form == "tags")
@@ -107,6 +109,7 @@ def test_a_batch_of_single_tags_does_not_undo_the_sigmoids(kind):
 
 
 @pytest.mark.parametrize("soft", [False, True])
+@eager_backend
 def test_one_logit_stands_for_two(soft):
     labels = (0.8 * (IDS % 2) + 0.1 if soft else IDS % 2).astype("float32")
     history = history_of(labels, ROWS[:, :1])
@@ -114,6 +117,7 @@ def test_one_logit_stands_for_two(soft):
     assert_matches(layer, naive("logits", history), ROWS[:, :1], labels)
 
 
+@eager_backend
 def test_values_worked_out_by_hand():
     x, labels = np.array([[1, -1], [-1, 1]], "float32"), np.array([0, 1])
     layer = trained("logits", [(x, labels, None)])
@@ -122,7 +126,37 @@ def test_values_worked_out_by_hand():
     assert_close(to_numpy(frozen_loss(layer)(3 * x, labels)), 0.75 * np.log(1.001), 1e-3)
 
 
+@eager_backend
+def test_the_prototypes_update_and_balance_worked_out_by_hand():
+    x, labels = np.array([[5], [5], [5], [1]], "float32"), np.array([0, 0, 0, 1])
+    layer = trained("prototypes", [(x, labels, None)], classes=3)
+    # The standardized rows are (1, 1, 1, −3) / √3. With no prototypes yet, every p is 1 / 3.
+    first = np.array([3, -3, 0]) / (4 * np.sqrt(3))
+    assert_close(layer.prototypes.numpy()[:, 0], first)
+    balance = 2 - 0.75 * np.log2(3)  # the entropy of a quarter, in bits
+    assert_close(to_numpy(layer.losses[0]), 0.75 * balance**2 * np.log(3))
+
+    # Now p is all but right, so there is nothing to learn. Only the batch's classes fade.
+    layer.prototypes.assign([[2], [-2], [0]])
+    layer([np.array([[1], [-1]], "float32"), np.array([0, 1])], training=True)
+    np.testing.assert_allclose(layer.prototypes.numpy()[:, 0], [1.8, -1.8, 0], atol=0.02)
+
+
+@eager_backend
+def test_the_logit_variances_memory_and_evenness_worked_out_by_hand():
+    def batch(first, second, logit):
+        labels = np.repeat([0, 1], [first, second])
+        return np.tile([logit, -logit], (len(labels), 1)).astype("float32"), labels, None
+
+    layer = trained("logits", [batch(14, 2, 0), batch(2, 0, 5)])
+    assert_close(layer.means.numpy()[0], [1, -1])  # 8 remembered rows at 0, and 2 new ones at 5
+    evenness = 2 / (1 / 24 + 1 / 10) / 17  # the counts are 16 and 2, each plus 8
+    loss = frozen_loss(layer)(*batch(1, 0, 3)[:2])
+    assert_close(to_numpy(loss), 0.4 * evenness**2 * np.log(1 + 2**2))
+
+
 @pytest.mark.parametrize("seed, scale, shift", [(0, 1e-10, 0), (1, 1e12, 0), (2, 1, 1e2)])
+@eager_backend
 def test_order_scale_and_shift_do_not_change_the_prototypes_penalty(seed, scale, shift):
     loss = frozen_loss(trained("prototypes", history_of(IDS)))
     order = np.random.default_rng(seed).permutation(14)
@@ -150,6 +184,7 @@ def state_of(layer):
 
 @both
 @pytest.mark.parametrize("labels", [IDS + 0.5, IDS + 3, -1 - IDS, ROWS], ids=range(4))
+@eager_backend
 def test_targets_that_are_not_classes_are_skipped_and_not_remembered(kind, labels):
     layer = trained(kind, history_of(IDS))
     before = state_of(layer)
@@ -193,19 +228,6 @@ def test_by_hand_it_logs_what_it_adds_and_resumes_from_a_file(kind, tmp_path):
     assert model.evaluate([X, labels], labels, verbose=0) == 0 and (state_of(layer) == before).all()
     model.save(tmp_path / "model.keras")
     assert (state_of(keras.saving.load_model(tmp_path / "model.keras").layers[-1]) == before).all()
-
-
-@both
-def test_the_config_stores_every_argument(kind):
-    arguments = {
-        "factor": 3,
-        "sigmoid": True,
-        "data_format": "channels_first",
-        "synchronized": False,
-    }
-    layer = KINDS[kind](**arguments)
-    config = type(layer).from_config(layer.get_config()).get_config()
-    assert arguments.items() <= config.items() and config == layer.get_config()
 
 
 def test_errors_name_the_cause():

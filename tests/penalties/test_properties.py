@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.helpers import FUNCTIONS, assert_close, sample, value_and_gradient
+from tests.helpers import FUNCTIONS, assert_close, eager_backend, sample, value_and_gradient
 
 pytestmark = [
+    eager_backend,
     pytest.mark.parametrize("name", ["cdm", "logdet", "decov"]),
     pytest.mark.parametrize("shape", [(26, 24), (10, 68)]),
 ]
