@@ -85,6 +85,22 @@ def test_a_random_pipeline_gives_every_method_the_same_batches():
     )
 
 
+@only_on("tensorflow")
+def test_one_dataset_gives_every_sample_once_an_epoch_in_the_seeds_order():
+    def epochs(seed):
+        feed.restart(seed)
+        batches = list(feed.packed().take(2 * feed.steps).as_numpy_iterator())
+        assert [len(y) for _, y, _ in batches] == [4, 4, 2] * 2
+        assert all((x["a"] == y).all() and (y == weights).all() for x, y, weights in batches)
+        return np.concatenate([y for _, y, _ in batches]).reshape(2, 10).tolist()
+
+    rows = np.arange(10)
+    feed = feeds.Arrays(({"a": rows}, rows, rows * 1.0), 4, None, shuffle=True, plain=True)
+    first, second = epochs(0)
+    assert sorted(first) == sorted(second) == rows.tolist() and first != second
+    assert epochs(1)[0] not in (first, second) and epochs(0) == [first, second]
+
+
 @eager_backend
 def test_a_callback_can_steer_the_pipeline():
     class Growing(Noisy):

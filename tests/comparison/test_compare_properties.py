@@ -113,8 +113,12 @@ def endings(found):
     return Ending()
 
 
-# The backends share the forms out, to save time.
-SHARE = {"tensorflow": FORMS[::2], "jax": FORMS[1::2], "torch": FORMS[1::3]}[BACKEND]
+# The backends share the forms out, to save time. TensorFlow is the slowest.
+SHARE = {
+    "tensorflow": ["NumPy", "tf.data", "endless tf.data"],
+    "jax": ["float64", "DataFrame", "tf.data of unknown length", "PyDataset", "endless PyDataset"],
+    "torch": ["tensor", "PyDataset with workers", "DataLoader"],
+}[BACKEND]
 
 
 @pytest.mark.parametrize("form", SHARE)
