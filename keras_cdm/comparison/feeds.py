@@ -3,7 +3,7 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -100,10 +100,8 @@ def open_feeds(
         steps = math.ceil(steps / group) * group if steps else None  # `fit` finishes each group
         return Pipeline(data, steps, shuffle, file, room)
 
-    x, y, test = data
-    weights, validation = (
-        arguments.pop(name, None) for name in ("sample_weight", "validation_data")
-    )
+    data = (*data, arguments.pop("sample_weight", None), arguments.pop("validation_data", None))
+    x, y, test, weights, validation = keras.tree.traverse(_list_to_array, data)
     train, share = (x, y, weights), arguments.pop("validation_split", 0)
     if _is_pipeline(x):
         if validation is None or y is not None or weights is not None:
@@ -145,9 +143,16 @@ def _is_sorted(y: np.ndarray, size: int) -> bool:
 
 
 def _is_pipeline(data: Any) -> bool:
-    return isinstance(data, Iterable) and not (
-        isinstance(data, Sequence | Mapping) or hasattr(data, "shape")
-    )
+    if isinstance(data, str) or not hasattr(data, "__iter__") and not hasattr(data, "shape"):
+        raise TypeError(f"Expected arrays or a dataset, as for `fit`. Received: {data!r}")
+    return not (keras.tree.is_nested(data) or hasattr(data, "shape"))
+
+
+def _list_to_array(data: Any) -> Any:
+    """A list of numbers or strings is one array, as keras-hub takes it."""
+    if isinstance(data, list) and data and np.isscalar(keras.tree.flatten(data[0])[0]):
+        return np.array(data, object if isinstance(data[0], str) else None)
+    return None
 
 
 def _is_in_memory(x: Any) -> bool:
@@ -167,11 +172,7 @@ def _map(function: Callable[[Any], Any], data: Any) -> Any:
 
 
 def _count(data: Any) -> int:
-    arrays = [x for x in keras.tree.flatten(data) if x is not None]
-    sizes = {x.shape[0] if getattr(x, "shape", None) else type(x).__name__ for x in arrays}
-    if len(sizes) != 1 or not isinstance(size := next(iter(sizes)), int):
-        raise ValueError(
-            "Expected arrays of one length, or a dataset. Put a list in `np.array`. "
-            f"Received these lengths or types: {sizes}"
-        )
-    return size
+    sizes = {x.shape[0] for x in keras.tree.flatten(data) if hasattr(x, "shape")}
+    if len(sizes) != 1:
+        raise ValueError(f"Expected arrays of one length. Received lengths: {sorted(sizes)}")
+    return sizes.pop()

@@ -532,7 +532,6 @@ def test_errors_come_before_any_training(trainings):
         ({"seeds": range(-1, 2)}, "Seeds must lie between"),
         ({"y": Y[:31]}, "arrays of one length"),
         ({"x": "data.csv", "y": None}, "Expected arrays"),
-        ({"y": Y[:32].tolist()}, "Put a list in `np.array`"),
         ({"x": Noisy()}, "without `y`"),
         ({"callbacks": keras.callbacks.CallbackList()}, "a list of callbacks"),
         ({"methods": {"lost": lambda model: None}}, "'lost' must return a compiled model"),
