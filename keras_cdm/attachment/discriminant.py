@@ -77,7 +77,10 @@ def discriminant(moments: Moments, spread: float, use_bias: bool) -> tuple[np.nd
     # A softmax ignores what all logits share. Overconfident ones would train badly.
     kernel, at_mean = kernel - kernel.mean(axis=1, keepdims=True), at_mean - at_mean.mean()
     deviation = np.sqrt(np.mean(np.sum(kernel * (c_mix @ kernel), axis=0) + at_mean**2))
-    scale = spread / max(deviation, spread)
+    # A kernel larger than a new layer's would speed up the layers below, as a higher learning rate
+    # does, and they would learn wrong labels by heart.
+    glorot_norm = np.sqrt(2 * units * len(seen) / (units + len(seen)))
+    scale = 1 / max(1, deviation / spread, np.linalg.norm(kernel) / glorot_norm)
     at_mean += np.log(shares) - np.log(shares).mean()
     whole_kernel, bias = np.zeros((len(mean), len(seen))), np.full(len(seen), -spread)
     whole_kernel[:, seen], bias[seen] = scale * kernel, scale * (at_mean - mean @ kernel)

@@ -129,8 +129,19 @@ def test_models_get_the_head_of_their_features_and_keep_all_else(kind):
 
 def test_logits_are_twice_as_large_after_blocks():
     x, model = X + 9 * np.eye(3, 6, dtype="float32")[LABELS], convolutional(activation=None)
-    keras_cdm.fit_head(model, x, LABELS)
-    assert to_numpy(model(x)).std() == pytest.approx(2, rel=1e-2)
+    keras_cdm.fit_head(model, 10 * x, LABELS)
+    assert to_numpy(model(10 * x)).std() == pytest.approx(2, rel=1e-2)
+
+
+@eager_backend
+def test_small_features_get_a_kernel_no_larger_than_a_new_layers():
+    x, y = sample(300, 200, classes=10)
+    model = stack(layers.Dense(10), shape=(200,))
+    new = np.linalg.norm(model.get_weights()[0])
+    small, large = fitted(model, x / 1000, y), linear(x, y, 10)
+    assert np.linalg.norm(small[:-1]) == pytest.approx(new, rel=0.03)
+    chosen = [(a @ w[:-1] + w[-1]).argmax(axis=1) for a, w in [(x / 1000, small), (x, large)]]
+    assert np.array_equal(*chosen)
 
 
 @eager_backend
