@@ -15,7 +15,7 @@ import keras_cdm
 from keras_cdm.attachment import discriminant
 from tests.attachment.test_attach import data_source
 from tests.helpers import assert_close, eager_backend, sample, to_numpy
-from tests.models import LABELS, Subclassed, X, classifier, compiled, convolutional, fit
+from tests.models import LABELS, Subclassed, X, classifier, compiled, fit
 
 
 def stack(*parts, shape=(6,)):
@@ -128,9 +128,10 @@ def test_models_get_the_head_of_their_features_and_keep_all_else(kind):
 
 
 def test_logits_are_twice_as_large_after_blocks():
-    x, model = X + 9 * np.eye(3, 6, dtype="float32")[LABELS], convolutional(activation=None)
-    keras_cdm.fit_head(model, 10 * x, LABELS)
-    assert to_numpy(model(10 * x)).std() == pytest.approx(2, rel=1e-2)
+    x = X + 99 * np.eye(3, 6, dtype="float32")[LABELS]
+    model = stack(layers.Reshape((1, 6)), layers.Conv1D(32, 1), layers.Flatten(), layers.Dense(3))
+    keras_cdm.fit_head(model, x, LABELS)
+    assert to_numpy(model(x)).std() == pytest.approx(2, rel=1e-2)
 
 
 @eager_backend
