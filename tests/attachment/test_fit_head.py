@@ -44,6 +44,25 @@ def test_two_classes_get_the_shrunk_discriminant_with_logits_of_deviation_1(size
     assert_close(x @ weights[:-1] + weights[-1], expected / expected.std())
 
 
+@eager_backend
+def test_small_logits_are_not_scaled_up():
+    y = (np.arange(200) % 3 == 0).astype("int32")
+    x = np.random.default_rng(0).normal(0.2 * y[:, None], size=(200, 6))
+    lda = LinearDiscriminantAnalysis("lsqr", shrinkage=1 / (1 + np.sqrt(200 / 6))).fit(x, y)
+    weights = linear(x, y, 2, batch_size=200)
+    assert_close(np.diff(x @ weights[:-1] + weights[-1])[:, 0], lda.decision_function(x))
+
+
+@eager_backend
+def test_class_means_are_levelled_by_the_dimensions_that_they_span():
+    means = np.array([[2, 0], [-2, 0], [0, 1], [0, -1]])
+    x = (means[:, None] + 0.1 * np.sign(means)).reshape(16, 2)  # C_class is a multiple of I
+    weights = linear(x, np.arange(16) // 4, outputs=5)
+    dimensions = (8 + 2) ** 2 / (8**2 + 2**2)  # from the means' sum of squares along each axis
+    assert_close(weights[0, 0] / weights[1, 2], 2 ** (1 - (1 - 1 / dimensions) ** 2))
+    assert weights[:, 4].tolist() == [0, 0, -1]  # the class with no sample
+
+
 @pytest.mark.parametrize("layout", ["along a line", "of uneven lengths"])
 @eager_backend
 def test_many_classes_are_told_apart_as_well_as_by_logistic_regression(layout):

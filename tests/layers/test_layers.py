@@ -17,6 +17,7 @@ from tests.helpers import (
     BACKEND,
     LAYERS,
     REFERENCES,
+    ROOT,
     A,
     P,
     Y,
@@ -79,6 +80,23 @@ def test_logdet_holds_its_gradient_back_on_small_activations_or_weights(scale, w
     naive = functools.partial(reference.logdet, labels=labels, weights=weights, layer=True)
     assert_close(value, reference.logdet(x.astype("float64"), labels))
     assert_close(gradient, reference.gradient(naive, x.astype("float64")))
+
+
+@eager_backend
+def test_logdet_pulls_less_on_rows_with_several_tags():
+    x, ids = sample(10, 6)
+    tags = np.maximum(np.eye(4)[ids], np.eye(4)[ids[::-1]]).astype("float32")
+    gradient = value_and_gradient(added_loss(LAYERS["logdet"](1)), x, tags)[1]
+    naive = functools.partial(reference.logdet, labels=tags, layer=True)
+    assert_close(gradient, reference.gradient(naive, x.astype("float64")))
+
+
+def test_the_default_factors_are_the_manuals():
+    manual = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    factors = dict(re.findall(r"`(\w+Regularization)\(factor=([\d.]+)", manual))
+    assert len(factors) == 4
+    for name, factor in factors.items():
+        assert getattr(keras_cdm, name)().factor == float(factor)
 
 
 def test_a_new_layer_does_not_take_the_name_of_a_loaded_one():
