@@ -246,14 +246,15 @@ def keeping_weights(model: keras.Model, step: Callable[..., Any]) -> Callable[..
 
 
 @contextlib.contextmanager
-def lending_losses(fitted: keras.Model, inner: keras.Model, losses: list[Tensor]) -> Iterator[None]:
-    """On JAX only the fitted model keeps the forward pass's losses. Show them in `inner.losses`."""
+def lending_losses(fitted: keras.Model, losses: list[Tensor]) -> Iterator[None]:
+    """On JAX only the fitted model keeps the forward pass's losses. Show them to those inside."""
     if not losses:
         yield
         return
     variables = fitted.variables + fitted.metrics_variables
     with keras.StatelessScope([(x, x.value) for x in variables], collect_losses=True) as scope:
-        keras.Layer.add_loss(inner, losses)
+        for loss in losses:
+            scope.add_loss(loss)
         yield
     for variable in variables:
         variable.assign(scope.get_current_value(variable))

@@ -199,7 +199,7 @@ class AttachedModel(tasks.TaskProxy):
         extra = (
             {"training": training} if "training" in inspect.signature(compute).parameters else {}
         )
-        with _backend.lending_losses(self, self.original, unseen):
+        with _backend.lending_losses(self, unseen):
             loss = compute(_inputs(x), y, y_pred, sample_weight, **extra)
         return loss + sum(penalties) / _backend.replicas()
 
