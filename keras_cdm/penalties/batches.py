@@ -82,18 +82,14 @@ class Offsets(NamedTuple):
         return HEADROOM * self.largest
 
     def total(self, weights: Tensor) -> Tensor:
-        """Each row less the batch's mean (equation 4)."""
+        """X: each row less the batch's mean, so that C_mix = XᵀX (equations 4 and 5)."""
         mean = ops.sum(weights[:, None] * self.rows, axis=0) / nonzero(ops.sum(weights))
-        return (self.rows - mean) / self.largest
+        return (self.rows - mean) * (root_shares(weights) / self.largest)
 
     def within(self, classes: Classes, weights: Tensor) -> Tensor:
-        """Each row less the mean of its class (equation 6)."""
-        return (self.rows - class_mean(classes, self.rows, weights)) / self.largest
-
-    def centred(self, classes: Classes, weights: Tensor) -> Tensor:
-        """The stack [X, W], for which C_mix = XᵀX and C_class = XᵀW (equations 5, 7 and 8)."""
-        root = root_shares(weights)
-        return ops.stack([root * self.total(weights), root * self.within(classes, weights)])
+        """W: each row less the mean of its class, so that C_class = XᵀW (equations 6 to 8)."""
+        means = class_mean(classes, self.rows, weights)
+        return (self.rows - means) * (root_shares(weights) / self.largest)
 
 
 def root_shares(weights: Tensor) -> Tensor:

@@ -4,10 +4,9 @@ from keras import ops
 
 from keras_cdm import _checks
 from keras_cdm._backend import Tensor
-from keras_cdm.penalties import covariance
 from keras_cdm.penalties.batches import Batch, Offsets, prepare
-from keras_cdm.penalties.classes import Classes, Memberships, census, read
-from keras_cdm.penalties.covariance import UNDERFLOW
+from keras_cdm.penalties.classes import Classes, Memberships, count_classes, read
+from keras_cdm.penalties.covariance import UNDERFLOW, off_diagonal_squares
 from keras_cdm.penalties.penalty import Penalty, mean_weight, with_gradient
 
 
@@ -46,14 +45,16 @@ def cdm_penalty(
 def cdm(batch: Batch, weighed: bool = False) -> Penalty:
     """Equations 9 and 23: ln S(C_mix) − ln S(C_class). If `weighed`, small weights pull less."""
     classes, weights = read(batch.labels, batch.weights)
-    offsets, count = Offsets.of(ops.stop_gradient(batch.rows), weights), census(classes, weights)
-    energies, pulls = energies_and_pulls(offsets.centred(classes, weights), classes)
-    mix, within = energies[0] + UNDERFLOW, energies[1] + UNDERFLOW
-    value = ops.log(mix / within)
-    gradient = 2 * (pulls[0] / mix - pulls[1] / within) * (mean_weight(weights) if weighed else 1)
+    offsets = Offsets.of(ops.stop_gradient(batch.rows), weights)
+    squares, halves = mix_and_class(offsets, classes, weights)
+    s_mix, s_class = squares[0] + UNDERFLOW, squares[1] + UNDERFLOW
+    value = ops.log(s_mix / s_class)
+    scale = 2 * mean_weight(weights) if weighed else 2
+    gradient = halves[0] * (scale / s_mix) - halves[1] * (scale / s_class)
 
+    count = count_classes(classes, weights)
     # Past a ratio of e⁵⁰, all that is left of C_class is the rounding of the class means.
-    undefined = count.unmeasurable | (ops.amin(energies) <= UNDERFLOW) | (value > 50)
+    undefined = count.unmeasurable | (ops.amin(squares) <= UNDERFLOW) | (value > 50)
     # When nearly every row is alone in its class, C_class rests on a few pairs. A value this
     # large then says that they are near duplicates, and the gradient is 1 / their distance.
     duplicates = (count.rows < 1.501 * count.classes) & (value > 10)
@@ -61,9 +62,10 @@ def cdm(batch: Batch, weighed: bool = False) -> Penalty:
     return Penalty(penalty.value, penalty.skip | duplicates, count.unpaired)
 
 
-def energies_and_pulls(rows: Tensor, classes: Classes) -> tuple[Tensor, Tensor]:
-    """Of C_mix and C_class. For hard labels XᵀW is WᵀW, in which distant classes cost no digits."""
-    left = rows
+def mix_and_class(offsets: Offsets, classes: Classes, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The stack [S(C_mix), S(C_class)], and half of each one's gradient by X."""
+    left = right = ops.stack([offsets.total(weights), offsets.within(classes, weights)])
     if isinstance(classes, Memberships):
-        left = ops.where(ops.all((classes.shares == 0) | (classes.shares == 1)), rows, rows[:1])
-    return covariance.energy(left, rows)
+        # For hard labels XᵀW equals WᵀW, in which distant classes cost no digits.
+        left = ops.where(ops.all((classes.shares == 0) | (classes.shares == 1)), right, right[:1])
+    return off_diagonal_squares(left, right)

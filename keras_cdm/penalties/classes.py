@@ -21,10 +21,6 @@ class Ids(NamedTuple):
     ids: Tensor  # (N,)
     invalid: Tensor  # (N,) whether a row's label cannot be a class
 
-    def most_pairs(self, units: int) -> int:
-        """The largest N for which Q is best applied as an N×N matrix."""
-        return max(FEW_ROWS, units)
-
     def pairs(self, weights: Tensor) -> Tensor:
         """Q, but for the scale of each row."""
         return ops.cast(self.ids[:, None] == self.ids, weights.dtype) * weights
@@ -54,9 +50,6 @@ class Memberships(NamedTuple):
     invalid: Tensor
     tags: Tensor  # (N,) the sum of each label row
 
-    def most_pairs(self, units: int) -> int:
-        return 2 * self.shares.shape[1]
-
     def pairs(self, weights: Tensor) -> Tensor:
         return product(self.shares, self._to_means(weights))
 
@@ -76,9 +69,11 @@ type Classes = Ids | Memberships
 
 
 def class_mean(classes: Classes, values: Tensor, weights: Tensor) -> Tensor:
-    """Q·values: for each row, the weighted mean of its class."""
+    """Q·values: for each row, the weighted mean of its class. A short batch makes Q a matrix."""
+    units = values.shape[1]
+    most_rows = max(FEW_ROWS, units) if isinstance(classes, Ids) else 2 * classes.shares.shape[1]
     return _backend.by_size(
-        _backend.batch_size(values) <= classes.most_pairs(values.shape[1]),
+        _backend.batch_size(values) <= most_rows,
         lambda: product(averaging(classes, weights), values),
         lambda: classes.mean_by_classes(values, weights),
     )
@@ -113,7 +108,7 @@ def read(labels: Tensor, weights: Tensor) -> tuple[Classes, Tensor]:
     return classes, weights * ops.cast(total > 0, weights.dtype)
 
 
-class Census(NamedTuple):
+class ClassCounts(NamedTuple):
     rows: Tensor  # N, of those with weight
     classes: Tensor  # K
     entropy: Tensor  # of the classes' shares
@@ -125,7 +120,7 @@ class Census(NamedTuple):
         return self.rows * ops.cast(self.paired == 0, self.rows.dtype)
 
 
-def census(classes: Classes, weights: Tensor) -> Census:
+def count_classes(classes: Classes, weights: Tensor) -> ClassCounts:
     class_weights, counted = nonzero(classes.class_weights(weights)), ops.sign(weights)
     parts = weights / class_weights
     paired = ops.cast(parts < 1 - 1e-6, weights.dtype)
@@ -133,4 +128,4 @@ def census(classes: Classes, weights: Tensor) -> Census:
     count, total, paired = ops.sum(parts), nonzero(ops.sum(weights)), ops.sum(weights * paired)
     entropy = ops.log(total) - ops.sum(weights * ops.log(class_weights)) / total
     unmeasurable = (count < 1.001) | (paired == 0) | (ops.sum(invalid) > 0)
-    return Census(ops.sum(counted), count, entropy, paired, unmeasurable)
+    return ClassCounts(ops.sum(counted), count, entropy, paired, unmeasurable)

@@ -6,7 +6,7 @@ from keras import ops
 from keras_cdm import _backend, _checks
 from keras_cdm._backend import Tensor
 from keras_cdm.penalties import covariance
-from keras_cdm.penalties.batches import Batch, Offsets, prepare, root_shares
+from keras_cdm.penalties.batches import Batch, Offsets, prepare
 from keras_cdm.penalties.penalty import Penalty, with_gradient
 
 
@@ -50,14 +50,14 @@ def edm_penalty(
 def decov(batch: Batch, groups: int | None = None) -> Penalty:
     """S(C_mix), equation 10. With `groups` it is EDM: the same on means of groups of units."""
     offsets = Offsets.of(ops.stop_gradient(batch.rows), batch.weights)
-    rows = root_shares(batch.weights) * offsets.total(batch.weights)
+    rows = offsets.total(batch.weights)
     if groups is not None:
         means = _backend.constant(_group_means(rows.shape[1], groups), rows)
         rows = _backend.product(rows, means)
-    energies, pulls = covariance.energy(rows[None], rows[None])
-    pull = pulls[0] if groups is None else _backend.product(pulls[0], ops.transpose(means))
+    squares, halves = covariance.off_diagonal_squares(rows[None], rows[None])
+    half = halves[0] if groups is None else _backend.product(halves[0], ops.transpose(means))
     square = offsets.unit * offsets.unit
-    value, gradient = energies[0] * square * square, 2 * pull * square * square
+    value, gradient = squares[0] * square * square, 2 * half * square * square
     undefined = (ops.sum(ops.sign(batch.weights)) < 2) | (rows.shape[1] < 2)
     return with_gradient(batch, offsets, batch.weights, value, gradient, undefined)
 

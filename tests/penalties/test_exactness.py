@@ -153,6 +153,12 @@ def test_a_dominant_unit_does_not_hide_the_others_in_a_wide_batch():
     check("decov", x, labels)
 
 
+@pytest.mark.parametrize("name", ["cdm", "decov"])
+def test_units_that_tie_for_the_top_are_each_counted_once(name):
+    x, labels = sample(7, 4)
+    check(name, np.tile(x, 17), labels)
+
+
 def rounded_to_tf32(tensor):
     mantissa, exponent = np.frexp(ops.convert_to_numpy(tensor))
     return ops.convert_to_tensor(np.ldexp(np.round(mantissa * 2**11), exponent - 11), "float32")
