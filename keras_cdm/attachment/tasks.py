@@ -7,9 +7,8 @@ from typing import Any
 import keras
 from keras.utils import pack_x_y_sample_weight, unpack_x_y_sample_weight
 
-from keras_cdm.attachment import graphs
+from keras_cdm.attachment import graphs, samples
 from keras_cdm.attachment.proxy import ModelProxy
-from keras_cdm.attachment.samples import as_arrays, map_arrays
 
 # `fit` hands its validation data to `evaluate`, which must not preprocess it again.
 _preprocessed: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -17,6 +16,26 @@ _preprocessed: weakref.WeakSet[Any] = weakref.WeakSet()
 
 def is_task(model: keras.Model) -> bool:
     return hasattr(model, "preprocess_samples")
+
+
+def preprocessed(task: keras.Model, data: tuple[Any, ...], batch_size: int | None) -> Any:
+    """The dataset that a task, or its trainer, runs on when given `(x, y, sample_weight)`."""
+    import tensorflow as tf
+
+    task, x = getattr(task, "original", task), data[0]
+    if not samples.is_dataset(*data):
+        arrays = samples.as_arrays(pack_x_y_sample_weight(*data))
+        x = tf.data.Dataset.from_tensor_slices(arrays).batch(batch_size or 32)
+    if getattr(task, "preprocessor", True) is None or x in _preprocessed:
+        return x
+    if not isinstance(x, tf.data.Dataset):
+        raise TypeError(
+            "Expected arrays or a tf.data dataset, for the task's preprocessor. Received: "
+            f"{x!r}. Preprocess it yourself, and set `trainer.preprocessor = None`."
+        )
+    x = x.map(task.preprocess_samples, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
+    _preprocessed.add(x)
+    return x
 
 
 def by_name(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -36,18 +55,19 @@ class TaskProxy(ModelProxy):
         validation, share = _pop(options, "validation_data", "validation_split")
         size, validation_size = _pop(options, "batch_size", "validation_batch_size")
         if share and validation is None:
-            data, validation = _split(as_arrays(data), share)
+            data, validation = samples.split(samples.as_arrays(data), share)
         if validation is not None:
             held_out = unpack_x_y_sample_weight(validation)
-            options["validation_data"] = self._batches(held_out, validation_size or size)
-        return super().fit(self._batches(data, size), **options)
+            options["validation_data"] = preprocessed(self, held_out, validation_size or size)
+        return super().fit(preprocessed(self, data, size), **options)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         if not is_task(self.original):
             return super().evaluate(*args, **kwargs)
         options = by_name(keras.Model.evaluate, args, kwargs)
         data = _pop(options, "x", "y", "sample_weight")
-        return super().evaluate(self._batches(data, options.pop("batch_size", None)), **options)
+        size = options.pop("batch_size", None)
+        return super().evaluate(preprocessed(self, data, size), **options)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         if graphs.overrides(self.original, "predict"):
@@ -73,40 +93,8 @@ class TaskProxy(ModelProxy):
         if not is_task(self.original):
             return data
         batch = unpack_x_y_sample_weight(self.original.preprocess_samples(*data))
-        return map_arrays(keras.ops.convert_to_tensor, batch)
-
-    def _batches(self, data: tuple[Any, ...], size: int | None) -> Any:
-        import tensorflow as tf
-
-        x, y, sample_weight = data
-        if keras.tree.is_nested(x) or hasattr(x, "shape"):
-            data = as_arrays(pack_x_y_sample_weight(x, y, sample_weight))
-            x = tf.data.Dataset.from_tensor_slices(data).batch(size or 32)
-        elif y is not None or sample_weight is not None:
-            raise ValueError("A dataset brings its own targets and weights. Give it without `y`.")
-        if getattr(self.original, "preprocessor", True) is None or x in _preprocessed:
-            return x
-        if not isinstance(x, tf.data.Dataset):
-            raise TypeError(
-                "Expected arrays or a tf.data dataset, for the task's preprocessor. Received: "
-                f"{x!r}. Preprocess it yourself, and set `trainer.preprocessor = None`."
-            )
-        x = x.map(self.original.preprocess_samples, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
-        _preprocessed.add(x)
-        return x
+        return samples.map_arrays(keras.ops.convert_to_tensor, batch)
 
 
 def _pop(options: dict[str, Any], *names: str) -> tuple[Any, ...]:
     return tuple(options.pop(name, None) for name in names)
-
-
-def _split(data: Any, share: float) -> tuple[Any, Any]:
-    """The last samples validate, as in Keras."""
-    arrays = [array for array in keras.tree.flatten(data) if array is not None]
-    count = len(arrays[0]) if all(hasattr(array, "shape") for array in arrays) else 0
-    if not 0 < (end := int(count * (1 - share))) < count:
-        raise ValueError(
-            f"`validation_split={share}` needs arrays, with samples left for both parts. "
-            "Give `validation_data` instead."
-        )
-    return map_arrays(lambda x: x[:end], data), map_arrays(lambda x: x[end:], data)

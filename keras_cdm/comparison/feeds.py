@@ -3,7 +3,6 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,8 +10,8 @@ import keras
 import numpy as np
 
 from keras_cdm import _backend
-from keras_cdm.attachment import graphs
-from keras_cdm.attachment.samples import to_numpy
+from keras_cdm.attachment import graphs, samples
+from keras_cdm.attachment.samples import map_arrays, to_numpy
 from keras_cdm.comparison.pipelines import Pipeline
 
 type Feed = Arrays | Pipeline
@@ -31,7 +30,7 @@ class Arrays:
         self, data: Any, batch_size: int | None, steps: int | None, shuffle: bool, plain: bool
     ) -> None:
         self.data = self.ordered = keras.utils.unpack_x_y_sample_weight(data)
-        self.batch_size, self.steps, self.rows = batch_size, steps, _count(self.data)
+        self.batch_size, self.steps, self.rows = batch_size, steps, samples.count_samples(self.data)
         arrays = [x for x in keras.tree.flatten(self.data) if x is not None]
         self.shuffle = shuffle and all(map(_is_in_memory, arrays))
         self.same_order = shuffle and not self.shuffle
@@ -47,7 +46,7 @@ class Arrays:
             self.seed.assign(seed)
         elif self.shuffle:
             order = np.random.default_rng(seed).permutation(self.rows)
-            self.ordered = _map(lambda array: _take(array, order), self.data)
+            self.ordered = map_arrays(lambda array: _take(array, order), self.data)
 
     def arguments(self) -> dict[str, Any]:
         """For `fit` or `evaluate`."""
@@ -66,7 +65,7 @@ class Arrays:
         options.experimental_optimization.apply_default_optimizations = False
         with tf.device("CPU"):
             self.seed = tf.Variable(0, dtype="int64")
-            arrays = _map(
+            arrays = map_arrays(
                 lambda x: tf.constant(x, keras.config.floatx() if x.dtype.kind == "f" else None),
                 keras.tree.lists_to_tuples(keras.utils.pack_x_y_sample_weight(*self.data)),
             )
@@ -75,8 +74,9 @@ class Arrays:
             rows = tf.range(self.rows)
             if self.shuffle:
                 rows = tf.random.experimental.stateless_shuffle(rows, tf.stack([self.seed, number]))
-            samples = tf.data.Dataset.from_tensor_slices(_map(lambda x: tf.gather(x, rows), arrays))
-            return samples.batch(size, drop_remainder=self.rows % size == 0)
+            ordered = map_arrays(lambda x: tf.gather(x, rows), arrays)
+            dataset = tf.data.Dataset.from_tensor_slices(ordered)
+            return dataset.batch(size, drop_remainder=self.rows % size == 0)
 
         return tf.data.Dataset.counter().flat_map(epoch).with_options(options)
 
@@ -91,7 +91,7 @@ def open_feeds(
     plain = stock and group == 1 and shuffle != "batch" and not arguments.get("class_weight")
 
     def feed(data: Any, size: Any, steps: Any, shuffle: Any = False, epochs: int = 1) -> Feed:
-        if not _is_pipeline(data):
+        if not samples.is_dataset(data):
             return Arrays(data, size, steps, stock and shuffle and shuffle != "batch", plain)
         free = shutil.disk_usage(directory or tempfile.gettempdir()).free
         room = min(DISK_BYTES, DISK_SHARE * free) / max(epochs, 1)
@@ -101,17 +101,13 @@ def open_feeds(
         return Pipeline(data, steps, shuffle, file, room)
 
     data = (*data, arguments.pop("sample_weight", None), arguments.pop("validation_data", None))
-    x, y, test, weights, validation = keras.tree.traverse(_list_to_array, data)
+    x, y, test, weights, validation = keras.tree.traverse(samples.list_to_array, data)
     train, share = (x, y, weights), arguments.pop("validation_split", 0)
-    if _is_pipeline(x):
-        if validation is None or y is not None or weights is not None:
-            raise ValueError(
-                "A dataset brings its own targets and weights, and cannot be split. Give it "
-                "without `y` or `sample_weight`, and with `validation_data`."
-            )
+    if validation is None:
+        train, validation = samples.split(train, share)
+        _refuse_sorted(y, samples.count_samples(train))
+    elif samples.is_dataset(*train):
         train = x
-    elif validation is None:
-        train, validation = _split(train, share)
     size, steps = arguments.pop("batch_size", None), arguments.pop("steps_per_epoch", None)
     training = feed(train, size, steps, shuffle, arguments.get("epochs", 1))
     size = arguments.pop("validation_batch_size", None) or size
@@ -119,19 +115,14 @@ def open_feeds(
     return training, held_out, None if test is None else feed(test, size, None)
 
 
-def _split(data: Any, share: float) -> tuple[Any, Any]:
-    """As in `fit`, the last samples are held out."""
-    size = math.floor(_count(data) * (1 - share))
-    if not 0 < size < _count(data):
-        raise ValueError(f"`validation_split` must leave samples on both sides. Received: {share}")
-    targets = [y for y in keras.tree.flatten(data[1]) if hasattr(y, "__array__")]
+def _refuse_sorted(labels: Any, size: int) -> None:
+    """`size` is the number of samples that are left for training."""
+    targets = [y for y in keras.tree.flatten(labels) if hasattr(y, "__array__")]
     if any(len(y.shape) < 3 and _is_sorted(to_numpy(y).reshape(len(y), -1), size) for y in targets):
         raise ValueError(
             "The samples are sorted by class, and `validation_split` holds out the last ones, so "
             "training and validation would see different classes. Shuffle the arrays first."
         )
-    data = _map(lambda x: x.tocsr() if hasattr(type(x), "tocsr") else x, data)
-    return _map(lambda x: x[:size], data), _map(lambda x: x[size:], data)
 
 
 def _is_sorted(y: np.ndarray, size: int) -> bool:
@@ -140,19 +131,6 @@ def _is_sorted(y: np.ndarray, size: int) -> bool:
     shares = np.unique(labels, return_counts=True)[1] / len(labels)
     changes, if_shuffled = np.sum(labels[1:] != labels[:-1]), len(labels) * (1 - shares @ shares)
     return changes <= if_shuffled / 2 and len(np.setxor1d(labels[:size], labels[size:])) > 0
-
-
-def _is_pipeline(data: Any) -> bool:
-    if isinstance(data, str) or not hasattr(data, "__iter__") and not hasattr(data, "shape"):
-        raise TypeError(f"Expected arrays or a dataset, as for `fit`. Received: {data!r}")
-    return not (keras.tree.is_nested(data) or hasattr(data, "shape"))
-
-
-def _list_to_array(data: Any) -> Any:
-    """A list of numbers or strings is one array, as keras-hub takes it."""
-    if isinstance(data, list) and data and np.isscalar(keras.tree.flatten(data[0])[0]):
-        return np.array(data, object if isinstance(data[0], str) else None)
-    return None
 
 
 def _is_in_memory(x: Any) -> bool:
@@ -165,14 +143,3 @@ def _take(x: Any, rows: np.ndarray) -> Any:
     if hasattr(type(x), "iloc"):
         return x.iloc[rows]
     return x.tocsr()[rows] if hasattr(x, "tocsr") else to_numpy(x)[rows]
-
-
-def _map(function: Callable[[Any], Any], data: Any) -> Any:
-    return keras.tree.map_structure(function, data, none_is_leaf=False)
-
-
-def _count(data: Any) -> int:
-    sizes = {x.shape[0] for x in keras.tree.flatten(data) if hasattr(x, "shape")}
-    if len(sizes) != 1:
-        raise ValueError(f"Expected arrays of one length. Received lengths: {sorted(sizes)}")
-    return sizes.pop()

@@ -13,6 +13,8 @@ from typing import IO, Any
 
 import keras
 
+from keras_cdm.attachment.samples import count_batches
+
 
 class Pipeline:
     """A tf.data dataset, a `PyDataset` or a `DataLoader`."""
@@ -24,7 +26,7 @@ class Pipeline:
     ) -> None:
         """Records to `file`, unless the first epoch takes over `room` bytes."""
         self.source, self.limit, self.shuffle, self.file = source, steps, shuffle, file
-        self.size, self.lock, self.used = _size(source), threading.Lock(), False
+        self.size, self.lock, self.used = count_batches(source), threading.Lock(), False
         if isinstance(source, Iterator):
             raise ValueError(
                 "A generator can be read only once, and each seed needs batches of its own. Give "
@@ -130,15 +132,6 @@ class _Playback(keras.utils.PyDataset):
 
     def __getitem__(self, index: int) -> Any:
         return self.pipeline.batch(index)
-
-
-def _size(source: Any) -> float | None:
-    """The number of batches in one pass, if it is known."""
-    if hasattr(source, "cardinality"):
-        return {-1: math.inf, -2: None}.get(size := int(source.cardinality()), size)
-    if isinstance(source, keras.utils.PyDataset):
-        return math.inf if source.num_batches is None else source.num_batches
-    return len(source) if hasattr(getattr(source, "dataset", None), "__len__") else None
 
 
 def _portable(batch: Any) -> Any:

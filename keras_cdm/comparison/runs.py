@@ -66,7 +66,7 @@ class Runner:
         if self.verbose:
             print(f"Seed {seed}, {method.name}{purpose}: {score:.4f}", flush=True)
         if model not in self.pool.values():
-            self.scorer.judges.pop(model, None)
+            self.scorer.plain_losses.pop(model, None)
         if model.count_params() > LARGEST:
             del model, clock
             gc.collect()  # models hold cycles, and the next one needs their memory

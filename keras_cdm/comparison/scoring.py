@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_cdm.comparison.feeds import Arrays, Feed
+from keras_cdm.attachment import tasks
+from keras_cdm.comparison.feeds import Feed
 from keras_cdm.comparison.methods import compile_arguments
 
 
@@ -34,25 +35,27 @@ class Scorer:
         self.loss = vars(baseline).get("loss") if is_loss else None
         several = self.loss and (keras.tree.is_nested(self.loss) or len(self.outputs or []) > 1)
         self.weights = compile_arguments(baseline)["loss_weights"] if several else None
-        self.judges: dict[keras.Model, _Judge] = {}  # kept, to be compiled once
+        self.plain_losses: dict[keras.Model, _PlainLoss] = {}  # kept, to be compiled once
 
     def __call__(self, model: keras.Model, feed: Feed) -> float:
         if self.loss is None:
             logs = _evaluate(model, feed)
         else:
-            if model not in self.judges:
-                self.judges[model] = _Judge(model, self.outputs, self.loss, self.weights)
-            logs = _evaluate(self.judges[model], feed, getattr(model, "preprocess_samples", None))
+            if model not in self.plain_losses:
+                self.plain_losses[model] = _PlainLoss(model, self.outputs, self.loss, self.weights)
+            logs = _evaluate(
+                self.plain_losses[model], feed, model if tasks.is_task(model) else None
+            )
         if self.name not in logs:
             raise ValueError(f"A method's model must report {self.name!r}. Received: {list(logs)}")
         return float(np.mean(keras.ops.convert_to_numpy(logs[self.name]), dtype="float64"))
 
 
-class _Judge(keras.Model):
+class _PlainLoss(keras.Model):
     """A model under the baseline's loss, and without what a method or a weight adds to that."""
 
     def __init__(self, model: keras.Model, outputs: Any, loss: Any, loss_weights: Any) -> None:
-        super().__init__(name="judge", autocast=False)
+        super().__init__(name="plain_loss", autocast=False)
         self.model, self.output_names, self.built = model, outputs, True
         options = {"run_eagerly": model.run_eagerly, "jit_compile": model.jit_compile}
         self.compile(None, loss, loss_weights, **options)
@@ -68,15 +71,11 @@ class _Judge(keras.Model):
         return []
 
 
-def _evaluate(model: keras.Model, feed: Feed, preprocess: Any = None) -> dict[str, Any]:
+def _evaluate(model: keras.Model, feed: Feed, task: keras.Model | None = None) -> dict[str, Any]:
     arguments = feed.arguments()
-    if preprocess:  # as a keras-hub task's `evaluate` does
-        import tensorflow as tf
-
-        data = feed.packed()
-        if isinstance(feed, Arrays):
-            data = tf.data.Dataset.from_tensor_slices(data).batch(feed.batch_size or 32)
-        arguments = {"x": data.map(preprocess)}
+    if task is not None:
+        data = keras.utils.unpack_x_y_sample_weight(feed.packed())
+        arguments = {"x": tasks.preprocessed(task, data, feed.batch_size)}
     return model.evaluate(**arguments, steps=feed.steps, verbose=0, return_dict=True)
 
 
