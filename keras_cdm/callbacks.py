@@ -122,6 +122,7 @@ class CovarianceMonitor(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         self._probe = probe_layer(self.model, self.layer, self.data_format)
+        self._probe.run_like(self.model)
         preprocessor = getattr(self.model, "preprocessor", None)  # keras-hub runs it in `predict`
         self._inputs = self.x if preprocessor is None else preprocessor(self.x)
         self._measure(None)

@@ -1,5 +1,7 @@
 """`fit_head`: sets a model's last layer from one pass over the data."""
 
+import math
+import re
 from typing import Any
 
 import keras
@@ -13,6 +15,7 @@ from keras_cdm.attachment.probe import Probe
 from keras_cdm.attachment.sites import blocks, logits
 from keras_cdm.attachment.sites.search import Plan, Search
 from keras_cdm.attachment.sites.site import LINEAR
+from keras_cdm.attachment.sites.structure import Call
 from keras_cdm.attachment.trainer import AttachedModel
 from keras_cdm.layers import DeCovRegularization, task_loss
 
@@ -54,9 +57,8 @@ def fit_head(
     size = _checks.integer("batch_size", batch_size, minimum=1)
     batches, count = samples.batches(x, y, sample_weight, size)
     loss = vars(model).get("loss")
-    if isinstance(model, AttachedModel):
-        model, target = model.original, model.target if target is None else target
     features, moments, mixing = _Features(model, target), None, 0.0
+    model = features.search.model
     select = features.search.target.select
     loss = select(loss)
 
@@ -71,7 +73,7 @@ def fit_head(
             head = _checked_head(plan, loss)
             moments = Moments(rows.shape[1], max(2, plan.outputs))
         if (given := select(batch[2])) is not None:
-            weights = weights * samples.to_numpy(given).reshape(-1)
+            weights = weights * _checked_weights(given)
         memberships = _memberships(select(batch[1]), weights, plan, loss)
         counted = memberships.any(axis=1)
         if not np.isfinite(rows[counted]).all():
@@ -104,6 +106,9 @@ class _Features:
     """Predicts the pooled rows that enter the head."""
 
     def __init__(self, model: keras.Model, target: str | int | None) -> None:
+        self.compiled_model = model
+        if isinstance(model, AttachedModel):
+            model, target = model.original, model.target if target is None else target
         # DeCov asks nothing of the labels or the sizes, so this just finds the site.
         self.search = Search(model, {None: DeCovRegularization(name="features")}, target)
         self.size = 0
@@ -135,6 +140,7 @@ class _Features:
         # Training will see these normalize each batch, so their blank statistics would mislead.
         self.new_norms = list(filter(_is_new_norm, graphs.inner_layers(model)))
         self.probe = Probe(model, self.plan.sites[None], in_training=self.new_norms)
+        self.probe.run_like(self.compiled_model)
 
 
 def _mixing(totals: np.ndarray) -> float:
@@ -143,9 +149,12 @@ def _mixing(totals: np.ndarray) -> float:
 
 
 def _is_new_norm(layer: keras.Layer) -> bool:
-    if not (isinstance(layer, keras.layers.BatchNormalization) and layer.trainable and layer.built):
-        return False
-    return not layer.moving_mean.numpy().any() and bool((layer.moving_variance.numpy() == 1).all())
+    is_norm = isinstance(layer, keras.layers.BatchNormalization)
+    return is_norm and layer.trainable and layer.built and not _has_statistics(layer)
+
+
+def _has_statistics(norm: keras.layers.BatchNormalization) -> bool:
+    return bool(norm.moving_mean.numpy().any() or (norm.moving_variance.numpy() != 1).any())
 
 
 def _checked_head(plan: Plan, loss: Any) -> Any:
@@ -169,11 +178,37 @@ def _checked_head(plan: Plan, loss: Any) -> Any:
             f"Expected a head with a unit for each of the model's {plan.outputs} outputs. "
             f"Received: '{head.name}', the last layer with weights, which has {outputs}."
         )
+    _check_after_head(call, plan.last_calls)
     task_loss.require_classes(loss, plan.ending)
     binary = task_loss.describe(loss, outputs, plan.ending).sigmoid
     if outputs > 1 and binary and plan.ending != "softmax":
         raise ValueError(_ONE_CLASS + f"Received: a head of {outputs} sigmoids.")
     return head
+
+
+def _check_after_head(head: Call, last_calls: list[Call]) -> None:
+    """The discriminant is fitted to the features' mean over space, and gives the final logits."""
+    after = [call.layer for call in last_calls if call is not head]
+    for layer in after:
+        if isinstance(layer, keras.layers.BatchNormalization) and _has_statistics(layer):
+            raise ValueError(
+                f"The normalization '{layer.name}' has learnt the statistics of the old head's "
+                "logits, and would distort the new ones. Replace it with a new one."
+            )
+    one_position = math.prod(size or 0 for size in head.shape[1:]) == head.layer.kernel.shape[-1]
+    averaged = any(re.search("Average|Mean", type(layer).__name__) for layer in after)
+    if not (one_position or averaged) and after and all(map(logits.is_stock, after)):
+        raise ValueError(
+            f"The head '{head.layer.name}' gives logits for each step or pixel, and the model does "
+            "not average them. Pool the features, or pick the token, before the head."
+        )
+
+
+def _checked_weights(sample_weight: Any) -> np.ndarray:
+    weights = samples.to_numpy(sample_weight)
+    if weights.shape[1:] not in ((), (1,)):
+        raise ValueError(f"Expected one weight for each sample. Received: shape {weights.shape}.")
+    return weights.reshape(-1)
 
 
 def _memberships(y: Any, weights: np.ndarray, plan: Plan, loss: Any) -> np.ndarray:

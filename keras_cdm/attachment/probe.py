@@ -33,6 +33,12 @@ class Probe(keras.Model):
         self.pool = _Pool(data_format or site.data_format)
         self.built = True
 
+    def run_like(self, model: keras.Model) -> None:
+        """A model that was told not to compile may hold code that cannot be compiled."""
+        self.run_eagerly = model.run_eagerly
+        if not model.jit_compile:
+            self.jit_compile = False
+
     def call(self, inputs: Any) -> tuple[Tensor, Tensor]:
         with taps.tapped(self.in_training, training=True):
             _, [(tensors, mask)] = reading.read(self.model, [self.site], inputs, training=False)

@@ -33,7 +33,10 @@ def count_batches(dataset: Any) -> Any:
 
 
 def count_samples(arrays: Any) -> int:
-    lengths = {x.shape[0] for x in keras.tree.flatten(arrays) if hasattr(x, "shape")}
+    leaves = [x for x in keras.tree.flatten(arrays) if x is not None]
+    if others := [x for x in leaves if not hasattr(x, "shape")]:
+        raise TypeError(f"Expected arrays, with an entry for each sample. Received: {others[0]!r}")
+    lengths = {x.shape[0] for x in leaves}
     if len(lengths) != 1:
         raise ValueError(f"Expected arrays of one length. Received the lengths {sorted(lengths)}.")
     return lengths.pop()

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from types import SimpleNamespace
@@ -51,6 +52,7 @@ class AttachedModel(tasks.TaskProxy):
         self.penalties = _Penalties(search.in_saved_order())
         self._search, self._takes_training = search, graphs.takes_training(model)
         self._own_loss = graphs.overrides(model, "compute_loss")
+        self._seen = SimpleNamespace(optimizer=None)  # the original's, which Keras must not track
         self._adopt(plan)
         layers = self.penalties.regularizers
         self.built = model.built and bool(layers) and all(layer.built for layer in layers)
@@ -153,6 +155,7 @@ class AttachedModel(tasks.TaskProxy):
         super().compile(**options)
         if self._own_loss:  # which may use the model's compiled loss, or its optimizer
             keras.Model.compile(self.original, **options | {"optimizer": self.optimizer})
+        self._seen.optimizer = getattr(self.original, "optimizer", None)
         self._refuse_regression()
 
     @functools.wraps(keras.Model.fit)
@@ -161,6 +164,13 @@ class AttachedModel(tasks.TaskProxy):
         if self.original.compiled and not self.compiled:
             raise ValueError(
                 f"Call `compile` on the model that `attach` returned. {compiling.ADVICE}"
+            )
+        if self.compiled and self._seen.optimizer is not getattr(self.original, "optimizer", None):
+            self._seen.optimizer = self.original.optimizer
+            warnings.warn(
+                "The original model was compiled after its trainer, which keeps its own optimizer "
+                "and loss. To train with the new ones, compile the trainer, or attach again.",
+                stacklevel=2,
             )
         for callback in keras.tree.flatten(kwargs.get("callbacks")):
             is_checkpoint = isinstance(callback, keras.callbacks.ModelCheckpoint)

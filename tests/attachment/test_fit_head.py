@@ -9,10 +9,11 @@ import pytest
 from keras import layers
 from scipy import sparse, special
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 
 import keras_cdm
 from keras_cdm.attachment import discriminant
+from tests import reference
 from tests.attachment.test_attach import data_source
 from tests.helpers import assert_close, eager_backend, sample, to_numpy
 from tests.models import LABELS, Subclassed, X, classifier, compiled, fit
@@ -61,6 +62,24 @@ def test_class_means_are_levelled_by_the_dimensions_that_they_span():
     dimensions = (8 + 2) ** 2 / (8**2 + 2**2)  # from the means' sum of squares along each axis
     assert_close(weights[0, 0] / weights[1, 2], 2 ** (1 - (1 - 1 / dimensions) ** 2))
     assert weights[:, 4].tolist() == [0, 0, -1]  # the class with no sample
+
+
+@eager_backend
+def test_logits_are_centred_and_scaled_however_the_classes_lie():
+    y = np.arange(300) % 3
+    x = np.random.default_rng(0).normal(np.array([[0, 0], [9, 3], [90, 0]])[y], 3)
+    weights = linear(x, y, batch_size=300)
+    logits = x @ weights[:-1] + weights[-1]
+    np.testing.assert_allclose(logits.sum(axis=1), 0, atol=1e-4)
+    assert_close(np.sqrt(np.mean(logits**2)), 1)
+
+
+@pytest.mark.parametrize("rows", [3, 22])
+@eager_backend
+def test_the_features_scale_does_not_change_the_kernels_direction(rows):
+    x, y = X[:rows], np.arange(rows) % 3
+    kernels = [linear(scale * x, y)[:-1] for scale in (1e-9, 1e9)]
+    assert_close(*(kernel / np.linalg.norm(kernel) for kernel in kernels))
 
 
 @pytest.mark.parametrize("layout", ["along a line", "of uneven lengths"])
@@ -153,12 +172,13 @@ def test_logits_are_twice_as_large_after_blocks():
     assert to_numpy(model(x)).std() == pytest.approx(2, rel=1e-2)
 
 
+@pytest.mark.parametrize("units, classes", [(200, 10), (40, 40)])
 @eager_backend
-def test_small_features_get_a_kernel_no_larger_than_a_new_layers():
-    x, y = sample(300, 200, classes=10)
-    model = stack(layers.Dense(10), shape=(200,))
+def test_small_features_get_a_kernel_no_larger_than_a_new_layers(units, classes):
+    x, y = sample(300, units, classes)
+    model = stack(layers.Dense(classes), shape=(units,))
     new = np.linalg.norm(model.get_weights()[0])
-    small, large = fitted(model, x / 1000, y), linear(x, y, 10)
+    small, large = fitted(model, x / 1000, y), linear(x, y, classes)
     assert np.linalg.norm(small[:-1]) == pytest.approx(new, rel=0.03)
     chosen = [(a @ w[:-1] + w[-1]).argmax(axis=1) for a, w in [(x / 1000, small), (x, large)]]
     assert np.array_equal(*chosen)
@@ -169,6 +189,17 @@ def test_a_head_with_no_bias_still_tells_the_classes_apart():
     x, model = 30 + X + 9 * np.eye(3, 6)[LABELS], stack(layers.Dense(3, use_bias=False))
     keras_cdm.fit_head(model, x, LABELS)
     assert (to_numpy(model(x)).argmax(axis=1) == LABELS).all()
+
+
+@eager_backend
+def test_a_missing_bias_goes_where_a_ridge_regression_finds_a_constant():
+    x = 0.5 + X
+    model = stack(layers.Dense(3, use_bias=False))
+    keras_cdm.fit_head(model, x, LABELS)
+    ridge = np.sqrt(6 / 22) * np.trace(reference.covariances(x, LABELS)[1]) / 6
+    one = Ridge(22 * ridge, fit_intercept=False).fit(x, np.ones(22)).coef_
+    weights = linear(x)
+    assert_close(model.get_weights()[0] - weights[:-1], np.outer(one, weights[-1]))
 
 
 @pytest.mark.parametrize("state", ["new", "trained", "frozen"])
@@ -203,6 +234,9 @@ def test_errors_name_the_cause_and_change_nothing(monkeypatch):
         return stack(layers.BatchNormalization(), layers.Dense(*arguments, **options))
 
     wide = stack(layers.Reshape((3, 2)), layers.Conv1D(3, 3), layers.Flatten())
+    by_step = layers.Reshape((3, 2)), layers.Dense(3)
+    normalized = stack(layers.Dense(3), layers.BatchNormalization())
+    normalized(X, training=True)
     order = np.argsort(LABELS)
     by_class = tf.data.Dataset.from_tensor_slices((X[order], LABELS[order])).batch(4)
     endless = tf.data.Dataset.from_tensors((X, LABELS)).repeat()
@@ -216,6 +250,9 @@ def test_errors_name_the_cause_and_change_nothing(monkeypatch):
         (head(3, lora_rank=1), (X, LABELS), "LoRA"),
         (wide, (X, LABELS), "1 × 1 convolution"),
         (stack(layers.Dense(5), layers.Lambda(lambda z: z[:, :3])), (X, LABELS), "3 outputs"),
+        (stack(*by_step, layers.GlobalMaxPool1D()), (X, LABELS), "does not average"),
+        (stack(*by_step, layers.Cropping1D((0, 2)), layers.Flatten()), (X, LABELS), "not average"),
+        (normalized, (X, LABELS), "statistics of the old head"),
         (head(3), (by_class,), "Shuffle the samples"),
         (head(3), (endless,), "data that ends"),
         (head(3), (iter([(X, LABELS)]),), "data that ends"),
@@ -230,9 +267,42 @@ def test_errors_name_the_cause_and_change_nothing(monkeypatch):
         with pytest.raises(ValueError, match=message):
             keras_cdm.fit_head(model, *data)
         np.testing.assert_equal(model.get_weights(), before)
+    with pytest.raises(ValueError, match="one weight for each sample"):
+        linear(sample_weight=X)
+    with pytest.raises(TypeError, match="an entry for each sample"):
+        linear(sample_weight={0: 1.0, 1: 2.0, 2: 1.0})
     monkeypatch.setattr(discriminant, "LARGEST", 30)
     with pytest.raises(ValueError, match="6 features, too many.*over 5 samples"):
         linear()
+    linear(X[:5], np.arange(5) % 3)  # the limit is on the smaller side
+    linear(X[:, :5])
+
+
+@eager_backend
+def test_a_new_norm_or_a_mean_may_follow_the_head():
+    normalized = stack(head := layers.Dense(3), layers.BatchNormalization(), layers.Softmax())
+    keras_cdm.fit_head(normalized, X, LABELS)
+    assert_close(np.vstack(head.get_weights()), linear())
+    steps = keras.Input((2, 6))
+    for mean in (keras.ops.mean, lambda z, axis: layers.Lambda(lambda z: z.mean(axis))(z)):
+        model = keras.Model(steps, mean(layers.Dense(3)(steps), 1))
+        assert_close(fitted(model, np.stack([X + 1, X - 1], 1), LABELS), linear())
+
+
+def test_a_model_that_must_run_eagerly_does_so_here_and_in_the_monitor():
+    class OnTheHost(layers.Layer):
+        def call(self, x):
+            return keras.ops.convert_to_tensor(np.tanh(keras.ops.convert_to_numpy(x)))
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    model = compiled(stack(OnTheHost(name="host"), layers.Dense(3)), run_eagerly=True)
+    assert_close(fitted(model), linear(np.tanh(X)))
+    monitor = keras_cdm.CovarianceMonitor("host", X, LABELS)
+    monitor.set_model(model)
+    monitor.on_train_begin()
+    assert_close(monitor.activations, np.tanh(X))
 
 
 def test_training_goes_on_from_it():

@@ -222,3 +222,16 @@ def test_a_penalty_that_trains_nothing_says_so_once(frozen, recwarn):
     fit(compiled(trainer), epochs=2)
     assert sum("trains nothing" in str(warning.message) for warning in recwarn) == frozen
     assert trainer.frozen_sites == ["hidden"] * frozen
+
+
+@eager_backend
+def test_compiling_the_original_again_is_not_silent(recwarn):
+    model = compiled(classifier())
+    trainer = keras_cdm.attach(model)
+    fit(trainer)
+    compiled(model)  # as the usual recipe does after it unfreezes a backbone
+    fit(compiled(trainer))
+    assert not [each for each in recwarn if "compiled after" in str(each.message)]
+    compiled(model)
+    with pytest.warns(UserWarning, match="compiled after its trainer"):
+        fit(trainer)

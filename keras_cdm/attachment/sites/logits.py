@@ -28,19 +28,20 @@ def squashing(layer: Any) -> str | None:
 
 def ending(found: Structure, position: int) -> str | None:
     """One of "softmax", "sigmoid" and "neither", or None if the user's own code ends the model."""
-    calls = _from_head(found, position)
+    calls = from_head(found, position)
     if name := next(filter(None, (squashing(call.layer) for call in calls)), None):
         return name
-    return "neither" if calls and all(_is_stock(call.layer) for call in calls) else None
+    return "neither" if calls and all(is_stock(call.layer) for call in calls) else None
 
 
-def _from_head(found: Structure, position: int) -> list[Call]:
+def from_head(found: Structure, position: int) -> list[Call]:
     """The calls from the output back to the head."""
     output = found.makers[position]
     return list(output.upstream(lambda call: call.has_kernel)) if output else []
 
 
-def _is_stock(layer: Any) -> bool:
+def is_stock(layer: Any) -> bool:
+    """Whether it runs only Keras's own code."""
     if layer is None or isinstance(layer, layers.Lambda | layers.Wrapper):
         return False
     activation = getattr(layer, "activation", activations.linear)
@@ -54,7 +55,7 @@ def at_head(model: keras.Model, found: Structure, position: int, head: Site) -> 
     Where that is not the logits, or cannot be read, the site is the model's output.
     """
     call, *others = head.heads
-    norms = [x for x in _from_head(found, position) if x.has_weights and call in x.parents]
+    norms = [x for x in from_head(found, position) if x.has_weights and call in x.parents]
     readable = _is_plain(call.layer) and call.layer.kernel.shape[-1] == found.width(position)
     if others or not readable:
         return Site("output", model, output=position)
@@ -82,7 +83,7 @@ def before_activation(site: Site) -> Site:
 
 
 def _is_plain(layer: Any) -> bool:
-    return isinstance(layer, LINEAR) and _is_stock(layer) and not layer.quantization_mode
+    return isinstance(layer, LINEAR) and is_stock(layer) and not layer.quantization_mode
 
 
 def _linear(layer: Any, x: Tensor) -> Tensor:

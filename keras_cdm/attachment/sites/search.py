@@ -9,7 +9,7 @@ from keras_cdm.attachment import graphs
 from keras_cdm.attachment.sites import default, logits, padding, structure
 from keras_cdm.attachment.sites.head import before_head, find_heads
 from keras_cdm.attachment.sites.site import LOGITS, Site, layer_of, named
-from keras_cdm.attachment.sites.structure import Structure
+from keras_cdm.attachment.sites.structure import Call, Structure
 from keras_cdm.attachment.target import Target
 from keras_cdm.layers import Regularization
 
@@ -22,6 +22,7 @@ class Plan:
     regularizers: dict[Key, Regularization]
     outputs: int  # the width of the target output
     ending: str | None  # from `logits.ending`
+    last_calls: list[Call]  # from that output back to the head
 
 
 @dataclass
@@ -98,10 +99,11 @@ class Search:
         return position
 
     def _plan(self, found: Structure) -> Plan:
-        chosen, outputs, ending = self.regularizers, 0, None
+        chosen, outputs, ending, last_calls = self.regularizers, 0, None, []
         if self.target.needed:
             position = self._position(found)
             outputs, ending = found.width(position), logits.ending(found, position)
+            last_calls = logits.from_head(found, position)
         if None in chosen or not chosen:
             head = before_head(find_heads(found, position, not self.older))
             chosen = chosen or default.choose(self.model, found, head, outputs, self.factor or 0.0)
@@ -115,7 +117,7 @@ class Search:
                 site = head
             _build_for(site, layer, found, outputs)
             sites[key] = site
-        return Plan(sites, chosen, outputs, ending)
+        return Plan(sites, chosen, outputs, ending, last_calls)
 
     def _named(self, name: str, layer: Regularization, found: Structure | None) -> Site:
         site = named(self.model, name, found)
