@@ -128,7 +128,7 @@ def with_gradient(value: Tensor, rows: Tensor, gradient: Tensor) -> Tensor:
     return attach(rows, value, gradient)
 
 
-def watch(tensor: Tensor) -> tuple[Tensor, Callable[[], bool]]:
+def watch_gradient(tensor: Tensor) -> tuple[Tensor, Callable[[], bool]]:
     """Return `tensor`, and a test, for the end of the step, of whether its gradient was used."""
     if BACKEND == "torch":
         needed = tensor.requires_grad

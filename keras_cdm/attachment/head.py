@@ -57,7 +57,7 @@ def fit_head(
     size = _checks.integer("batch_size", batch_size, minimum=1)
     batches, count = samples.batches(x, y, sample_weight, size)
     loss = vars(model).get("loss")
-    features, moments, mixing = _Features(model, target), None, 0.0
+    features, moments, impurity = _Features(model, target), None, 0.0
     model = features.search.model
     select = features.search.target.select
     loss = select(loss)
@@ -82,11 +82,11 @@ def fit_head(
                 "inputs, and for an overflow in half precision."
             )
         moments.add(rows[counted], memberships[counted])
-        mixing += _mixing(memberships.sum(axis=0))
+        impurity += _impurity(memberships.sum(axis=0))
         progress.update(done)
     if moments is None or np.count_nonzero(moments.totals) < 2:
         raise ValueError("Expected labelled samples of two classes or more. Received fewer.")
-    if features.new_norms and mixing < _mixing(moments.totals) / 2:
+    if features.new_norms and impurity < _impurity(moments.totals) / 2:
         raise ValueError(
             "Most batches hold one class, which the model's new `BatchNormalization` would erase "
             "from them, in training too. Shuffle the samples before you batch them."
@@ -111,7 +111,7 @@ class _Features:
             model, target = model.original, model.target if target is None else target
         # DeCov asks nothing of the labels or the sizes, so this just finds the site.
         self.search = Search(model, {None: DeCovRegularization(name="features")}, target)
-        self.size = 0
+        self.size = 0  # of the largest batch so far
 
     def of(self, inputs: Any) -> tuple[np.ndarray, np.ndarray]:
         """A batch's rows, and 0 for those that are wholly masked, else 1."""
@@ -143,8 +143,8 @@ class _Features:
         self.probe.run_like(self.compiled_model)
 
 
-def _mixing(totals: np.ndarray) -> float:
-    """The weight of the samples whose class differs from that of another, drawn at random."""
+def _impurity(totals: np.ndarray) -> float:
+    """Gini's impurity of the classes, times their total weight. It is 0 for one class."""
     return totals.sum() - totals @ totals / (totals.sum() or 1)
 
 
@@ -158,6 +158,7 @@ def _has_statistics(norm: keras.layers.BatchNormalization) -> bool:
 
 
 def _checked_head(plan: Plan, loss: Any) -> Any:
+    """The head, if a linear discriminant can take its place."""
     call, *others = plan.sites[None].heads
     head = call.layer
     linear = isinstance(head, LINEAR) and getattr(head, "groups", 1) == 1

@@ -56,6 +56,8 @@ def tapped(layers: Iterable[keras.Layer], training: bool = False) -> Iterator[li
 
 @functools.cache
 def _recording(base: Any) -> type:
+    """A subclass of the layer's class, whose calls are recorded for those who listen."""
+
     def __call__(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         here = [each for each in _listeners.get(id(layer), ()) if each[0] == threading.get_ident()]
         if any(training for *_, training in here):

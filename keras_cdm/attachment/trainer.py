@@ -44,20 +44,20 @@ class AttachedModel(tasks.TaskProxy):
         target: str | int | None = None,
         dtype: Any = None,
         factor: float | None = None,
-        older: bool = False,
+        old_format: bool = False,
     ) -> None:
-        search = Search(model, dict(regularizers), target, factor, older)
+        search = Search(model, dict(regularizers), target, factor, old_format)
         plan = search.from_graph() or search.from_shapes()
         super().__init__(model, dtype)
         self.penalties = _Penalties(search.in_saved_order())
         self._search, self._takes_training = search, graphs.takes_training(model)
         self._own_loss = graphs.overrides(model, "compute_loss")
         self._seen = SimpleNamespace(optimizer=None)  # the original's, which Keras must not track
-        self._adopt(plan)
+        self._use_plan(plan)
         layers = self.penalties.regularizers
         self.built = model.built and bool(layers) and all(layer.built for layer in layers)
 
-    def _adopt(self, plan: Plan | None) -> None:
+    def _use_plan(self, plan: Plan | None) -> None:
         self._plan = plan
         if plan and not self._search.regularizers:  # the default's layers have just been chosen
             self._search.regularizers = plan.regularizers
@@ -93,7 +93,7 @@ class AttachedModel(tasks.TaskProxy):
     def build(self, input_shape: Any) -> None:
         if not self.original.built and graphs.overrides(type(self.original), "build"):
             self.original.build(_inputs(input_shape))
-            self._adopt(self._plan or self._search.from_shapes())
+            self._use_plan(self._plan or self._search.from_shapes())
 
     def call(
         self,
@@ -108,7 +108,7 @@ class AttachedModel(tasks.TaskProxy):
         # Keras's steps do not tell a model without this argument that it is training.
         in_training = self._takes_training or None
         if self._plan is None:
-            self._adopt(self._search.from_inputs(inputs, **kwargs, training=in_training))
+            self._use_plan(self._search.from_inputs(inputs, **kwargs, training=in_training))
         if not (labels is not None if training is None else training):
             self.penalties.record_inference()
             return self.original(inputs, **kwargs, training=training)
@@ -137,7 +137,7 @@ class AttachedModel(tasks.TaskProxy):
         return self._search.target.select(vars(self).get("loss"))
 
     def _refuse_regression(self) -> None:
-        if self._plan and self._search.needs_labels and not self._search.older:
+        if self._plan and self._search.needs_labels and not self._search.old_format:
             task_loss.require_classes(self._target_loss(), self._plan.ending)
 
     def compute_output_spec(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -246,7 +246,7 @@ class AttachedModel(tasks.TaskProxy):
             "target": self.target,
             "dtype": keras.dtype_policies.serialize(self.dtype_policy),
             "factor": self._search.factor,
-            "older": self._search.older,
+            "older": self._search.old_format,
         }
 
     @classmethod
@@ -263,8 +263,8 @@ class AttachedModel(tasks.TaskProxy):
         }
         # Format 1 has no policy, but its regularizers were made under the trainer's.
         dtype = config.get("dtype") or layers[0].dtype_policy
-        older = config.get("older", True)
-        return cls(model, regularizers, config["target"], dtype, config.get("factor"), older)
+        old_format = config.get("older", True)
+        return cls(model, regularizers, config["target"], dtype, config.get("factor"), old_format)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         self.compile(**keras.saving.deserialize_keras_object(config))

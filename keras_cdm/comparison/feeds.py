@@ -33,16 +33,16 @@ class Arrays:
         self.batch_size, self.steps, self.rows = batch_size, steps, samples.count_samples(self.data)
         arrays = [x for x in keras.tree.flatten(self.data) if x is not None]
         self.shuffle = shuffle and all(map(_is_in_memory, arrays))
-        self.same_order = shuffle and not self.shuffle
+        self.same_order = shuffle and not self.shuffle  # whether all seeds may get one order
         numeric = all(type(x) is np.ndarray and x.dtype.kind in "iuf" for x in arrays)
         small = numeric and sum(x.nbytes for x in arrays) < DATASET_BYTES
-        self.batched = small and plain and not steps and _backend.BACKEND == "tensorflow"
-        if self.batched:
+        self.is_own_dataset = small and plain and not steps and _backend.BACKEND == "tensorflow"
+        if self.is_own_dataset:
             self.steps = math.ceil(self.rows / (batch_size or 32))
             self.dataset = self._endless_dataset(batch_size or 32)
 
     def restart(self, seed: int) -> None:
-        if self.batched:
+        if self.is_own_dataset:
             self.seed.assign(seed)
         elif self.shuffle:
             order = np.random.default_rng(seed).permutation(self.rows)
@@ -51,11 +51,13 @@ class Arrays:
     def arguments(self) -> dict[str, Any]:
         """For `fit` or `evaluate`."""
         names = ("x", "y", "sample_weight", "batch_size")
-        values = [self.dataset] if self.batched else [*self.ordered, self.batch_size]
+        values = [self.dataset] if self.is_own_dataset else [*self.ordered, self.batch_size]
         return {name: x for name, x in zip(names, values, strict=False) if x is not None}
 
     def packed(self) -> Any:
-        return self.dataset if self.batched else keras.utils.pack_x_y_sample_weight(*self.data)
+        return (
+            self.dataset if self.is_own_dataset else keras.utils.pack_x_y_sample_weight(*self.data)
+        )
 
     def _endless_dataset(self, size: int) -> Any:
         import tensorflow as tf

@@ -27,7 +27,7 @@ class Method(NamedTuple):
     family: str  # methods of one family differ in numbers alone, and can share compiled code
     call: str = ""  # `apply`, as the user would write it
     rate: float = 1.0  # times the baseline's learning rate
-    head: str = ""  # the data of `fit_head`, if that comes first
+    head_data: str = ""  # the arguments of `fit_head` in `code`, if that comes first
     built_in: bool = False  # whether it is known to share nothing, and to leave the network alone
     optional: bool = False  # whether it is left out where it does not suit the model
 
@@ -35,7 +35,7 @@ class Method(NamedTuple):
     def code(self) -> str:
         steps = {
             "model = build()": True,
-            f"keras_cdm.fit_head(model, {self.head})": self.head,
+            f"keras_cdm.fit_head(model, {self.head_data})": self.head_data,
             f"model = {self.call}": self.call,
             f"keras_cdm.comparison.scale_rate(model, {self.rate:.4g})": self.rate != 1,
         }
@@ -72,7 +72,8 @@ def usual(model: keras.Model, data: str) -> list[Method]:
     for factor in FACTORS:
         name, call = f"attach, factor {factor:g}", f"keras_cdm.attach(model, {factor=})"
         methods.append(Method(name, functools.partial(attach, factor=factor), "attach", call))
-    others = [Method("fit_head and attach", attach, "attach", "keras_cdm.attach(model)", head=data)]
+    call = "keras_cdm.attach(model)"
+    others = [Method("fit_head and attach", attach, "attach", call, head_data=data)]
     call = "keras_cdm.attach(model, keras_cdm.CDMRegularization())"
     others.append(
         Method("CDMRegularization", lambda m: attach(m, CDMRegularization()), "CDM", call)

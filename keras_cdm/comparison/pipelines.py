@@ -19,7 +19,7 @@ from keras_cdm.attachment.samples import count_batches
 class Pipeline:
     """A tf.data dataset, a `PyDataset` or a `DataLoader`."""
 
-    batch_size, same_order = None, False
+    batch_size, same_order, is_own_dataset = None, False, False  # as `Arrays` has them
 
     def __init__(
         self, source: Any, steps: int | None, shuffle: bool, file: IO[bytes], room: float
@@ -38,8 +38,8 @@ class Pipeline:
                 "the test data."
             )
         self.rewind(0)
-        self.batched = self._record(room)
-        self.steps = None if self.batched else steps  # what `fit` still has to be told
+        self.recorded = self._record(room)
+        self.steps = None if self.recorded else steps  # what `fit` still has to be told
         if not self.length:
             raise ValueError(f"Expected batches. Received none from {source!r}.")
 
@@ -51,14 +51,14 @@ class Pipeline:
     def rewind(self, seed: int) -> None:
         keras.utils.set_random_seed(seed)
         self.offsets: list[list[int]] = []  # of each epoch's batches in the file
-        self.live: Iterator[Any] | None = None
+        self.reader: Iterator[Any] | None = None  # of the pass that is under way
         self.epoch = 0
         self.file.truncate(0)
         if isinstance(self.source, keras.utils.PyDataset):
             self.source.on_epoch_end()  # as `fit` does before its first epoch
 
     def begin_epoch(self, epoch: int) -> None:
-        if self.batched:
+        if self.recorded:
             if epoch == len(self.offsets):
                 self._record(math.inf)
             self.epoch, self.length = epoch, len(self.offsets[epoch])
@@ -67,7 +67,7 @@ class Pipeline:
         return {"x": self.packed()}
 
     def packed(self) -> Any:
-        if not self.batched:
+        if not self.recorded:
             return self.source
         if not hasattr(self.source, "element_spec"):
             return _Playback(self)
@@ -100,17 +100,17 @@ class Pipeline:
 
     def _read_epoch(self) -> Iterator[Any]:
         """As in `fit`, an epoch of so many steps goes on from the last, and ends with its pass."""
-        if hooks := isinstance(self.source, keras.utils.PyDataset):
+        if has_hooks := isinstance(self.source, keras.utils.PyDataset):
             self.source.on_epoch_begin()
-        if self.live is None:
-            self.live, self.position = self._read_pass(), 0
+        if self.reader is None:
+            self.reader, self.position = self._read_pass(), 0
         start = self.position
-        for batch in itertools.islice(self.live, self.limit):
+        for batch in itertools.islice(self.reader, self.limit):
             self.position += 1
             yield batch
         if self.position - start != self.limit or self.position == self.size:
-            self.live = None
-        if hooks:
+            self.reader = None
+        if has_hooks:
             self.source.on_epoch_end()
 
     def _read_pass(self) -> Iterator[Any]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from keras_cdm.attachment.samples import to_numpy
 from keras_cdm.callbacks import FactorScheduler, regularizers_of
-from keras_cdm.comparison.feeds import Arrays, Feed
+from keras_cdm.comparison.feeds import Feed
 from keras_cdm.comparison.methods import BASELINE, Method
 from keras_cdm.comparison.pipelines import Pipeline
 from keras_cdm.comparison.report import Record
@@ -42,12 +42,12 @@ class Runner:
 
     def run(self, method: Method, seed: int, purpose: str = "") -> Record:
         # Keras's own layers and our dataset of arrays never use TensorFlow's seed.
-        known = isinstance(self.train, Arrays) and self.train.batched and method.family in self.pool
-        clock = _Clock(self.train, seed)
-        model = self.builder.make(method, seed, self.train, not known)
+        seed_tensorflow = not (self.train.is_own_dataset and method.family in self.pool)
+        control = _EpochControl(self.train, seed)
+        model = self.builder.make(method, seed, self.train, seed_tensorflow)
         model = self.pool.like(model, method.family)
-        set_seed(seed, not known or bool(self.fit_arguments["callbacks"]))
-        history = self._fit(model, clock)
+        set_seed(seed, seed_tensorflow or bool(self.fit_arguments["callbacks"]))
+        history = self._fit(model, control)
         if method.built_in:
             model = self.pool.without_penalty(model, BASELINE)
         score = self.scorer(model, self.validation)
@@ -60,7 +60,7 @@ class Runner:
             "score": score,
             "test_score": self.test and self.scorer(model, self.test),
             "diverged": broken or not np.isfinite([score, *history.get("loss", [])]).all(),
-            "seconds_per_step": min(clock.seconds, default=0.0),
+            "seconds_per_step": min(control.seconds, default=0.0),
             "history": json.loads(json.dumps(history, default=lambda x: to_numpy(x).tolist())),
         }
         if self.verbose:
@@ -68,14 +68,14 @@ class Runner:
         if model not in self.pool.values():
             self.scorer.plain_losses.pop(model, None)
         if model.count_params() > LARGEST:
-            del model, clock
+            del model, control
             gc.collect()  # models hold cycles, and the next one needs their memory
         return record
 
-    def _fit(self, model: keras.Model, clock: _Clock) -> dict[str, Any]:
+    def _fit(self, model: keras.Model, control: _EpochControl) -> dict[str, Any]:
         train, validation = self.train, self.validation
         arguments = {**self.fit_arguments, **train.arguments(), "steps_per_epoch": train.steps}
-        if train.batched:
+        if train.is_own_dataset or isinstance(train, Pipeline) and train.recorded:
             arguments["shuffle"] = False  # the feed does that
         callbacks = _copies(arguments.pop("callbacks"), [p.source for p in self.pipelines])
         if not list(regularizers_of(model)) and getattr(model, "pending_factor", None) is None:
@@ -85,9 +85,9 @@ class Runner:
             arguments["validation_batch_size"] = validation.batch_size
             arguments["validation_steps"] = validation.steps
         # The epoch's batches are drawn last, as the user's callbacks may steer the pipeline.
-        last = keras.callbacks.LambdaCallback(on_epoch_begin=clock.start_epoch)
+        last = keras.callbacks.LambdaCallback(on_epoch_begin=control.start_epoch)
         arguments = {key: value for key, value in arguments.items() if value is not None}
-        return model.fit(**arguments, callbacks=[clock, *callbacks, last], verbose=0).history
+        return model.fit(**arguments, callbacks=[control, *callbacks, last], verbose=0).history
 
 
 def _copies(callbacks: list[Any], sources: list[Any]) -> list[Any]:
@@ -103,7 +103,7 @@ def _copies(callbacks: list[Any], sources: list[Any]) -> list[Any]:
     return copies
 
 
-class _Clock(keras.callbacks.Callback):
+class _EpochControl(keras.callbacks.Callback):
     """Sets each epoch's batches and seed, and times its steps without waiting for any of them."""
 
     def __init__(self, feed: Feed, seed: int) -> None:

@@ -12,8 +12,8 @@ from typing import Any
 import keras
 import numpy as np
 
-import keras_cdm
 from keras_cdm import _backend
+from keras_cdm.attachment import fit_head
 from keras_cdm.callbacks import regularizers_of
 from keras_cdm.comparison.feeds import Feed
 from keras_cdm.comparison.methods import Method, compile_arguments, scale_rate
@@ -44,9 +44,9 @@ class Builder:
                 f"Received: {baseline!r}"
             )
         self._start_alike(baseline, seed)
-        _steady_names(baseline)
+        _renumber_metrics(baseline)
         optimizer = baseline.optimizer
-        if method.head and train:
+        if method.head_data and train:
             _fit_head(baseline, train)
         model = method.apply(baseline)
         if getattr(model, "original", None) is baseline and not model.compiled:
@@ -87,6 +87,7 @@ class Builder:
             copy_values(self.values, baseline.variables)
 
     def _note_shared(self, model: keras.Model, method: Method) -> None:
+        """Refuse what an earlier run trained, and remember the frozen values that runs share."""
         parts = [model.optimizer, *regularizers_of(model), *model.variables]
         for part in (part for part in parts if id(part) in self.made):
             if not isinstance(part, keras.Variable) or part.trainable:
@@ -117,7 +118,7 @@ def _fit_head(model: keras.Model, train: Feed) -> None:
         raise ValueError("With `steps_per_epoch`, an epoch is not one pass over the data.")
     x, y, weights = (train.packed(), None, None) if isinstance(train, Pipeline) else train.data
     with contextlib.redirect_stdout(io.StringIO()):  # it shows a progress bar
-        keras_cdm.fit_head(model, x, y, sample_weight=weights)
+        fit_head(model, x, y, sample_weight=weights)
 
 
 def _carry_state(source: keras.Optimizer, model: keras.Model) -> None:
@@ -131,7 +132,7 @@ def _carry_state(source: keras.Optimizer, model: keras.Model) -> None:
             copy_values(old, new)
 
 
-def _steady_names(model: keras.Model) -> None:
+def _renumber_metrics(model: keras.Model) -> None:
     """Each build's `AUC()` has a new name, auc_1, auc_2, …, which monitors would not find."""
     options, counts, renamed = {}, Counter[str](), False
     with contextlib.suppress(ValueError):

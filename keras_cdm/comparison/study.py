@@ -86,7 +86,7 @@ def compare(
         scorer = Scorer(pool.like(baseline, BASELINE), monitor, validation)
         if test:
             scorer(baseline, test)  # to find what is wrong with it now
-        configs, notes = _try_out(builder, [UNCHANGED, *candidates], train)
+        configs, notes = _dry_run(builder, [UNCHANGED, *candidates], train)
         settings = {
             **{f"method {name!r}": config for name, config in configs.items()},
             **dict(zip(["training data", "validation data", "test data"], feeds, strict=True)),
@@ -138,7 +138,7 @@ def _check(build: Any, methods: Any, seeds: range, fit_arguments: dict[str, Any]
         raise ValueError("`BackupAndRestore` would resume one run from another. Use `directory`.")
 
 
-def _try_out(
+def _dry_run(
     builder: Builder, methods: list[Method], train: Feed
 ) -> tuple[dict[str, Any], list[str]]:
     """Find the methods' faults before any training. Returns their models' configs, and notes."""
@@ -165,7 +165,7 @@ def _caveats(ledger: Ledger, trained: bool) -> list[str]:
     applies = {
         "A GPU sums in a random order, so equal methods differ a little.": _backend.on_gpu(),
         "The batches were too large to record, so runs of one seed may have had different batches. "
-        "That widens the intervals.": not all(each.batched for each in runner.pipelines),
+        "That widens the intervals.": not all(each.recorded for each in runner.pipelines),
         "Keras may have shuffled these arrays in the same way for every seed, and then the "
         "intervals do not cover that luck. A `PyDataset` avoids this.": runner.train.same_order,
         "Earlier runs were reused.": ledger.reused,

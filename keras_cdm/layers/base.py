@@ -114,9 +114,9 @@ class Regularization(keras.layers.Layer):
 
         mask = keras.tree.flatten(inputs_mask if mask is None else mask)[0]
         batch = prepare(activations, labels, sample_weight, mask, self.data_format)
-        rows, used = _backend.watch(batch.rows)
+        rows, gradient_used = _backend.watch_gradient(batch.rows)
         batch = batch._replace(rows=rows)
-        self.log.begin(training is not None, used)
+        self.log.begin(training is not None, gradient_used)
         calls = itertools.count(self.log.calls if self.losses else 0)  # earlier ones in this step
         loss = _backend.loss_across_replicas(
             lambda part: self._loss(self.penalty(part, **extras), next(calls)),

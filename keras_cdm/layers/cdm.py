@@ -52,7 +52,7 @@ class CDMRegularization(Regularization):
         self.floor = None if floor is None else _checks.number("floor", floor)
 
     def penalty(self, batch: Batch) -> Penalty:
-        return cdm(batch, weighed=True)
+        return cdm(batch, weighted=True)
 
     def transform(self, penalty: Tensor) -> Tensor:
         return penalty if self.floor is None else at_least(penalty, self.floor)

@@ -29,10 +29,10 @@ class PenaltyLog(keras.metrics.Metric):
         self.sums = self.add_variable((4,), "zeros", name="sums")
         self._step, self._warned = _Step(), set[str]()
 
-    def begin(self, told: bool, used: Callable[[], bool]) -> None:
+    def begin(self, mode_given: bool, gradient_used: Callable[[], bool]) -> None:
         """Note whether the layer was told that it is training, and a test of its gradient's use."""
-        self._step.training, self._step.open = True, True
-        self._step.told, self._step.used = told, used
+        self._step.training, self._step.running = True, True
+        self._step.mode_given, self._step.gradient_used = mode_given, gradient_used
 
     def record(self, penalty: Tensor, skipped: Tensor, unpaired: Tensor | None, call: int) -> None:
         """Note the outcome of the layer's `call`-th use in this step, counting from 0."""
@@ -50,7 +50,7 @@ class PenaltyLog(keras.metrics.Metric):
         return len(self._step.deferred)
 
     def record_inference(self) -> None:
-        self._step.training, self._step.open = False, True
+        self._step.training, self._step.running = False, True
         self._step.deferred.clear()
 
     def update_state(self, *args: Any, **kwargs: Any) -> None:
@@ -63,7 +63,7 @@ class PenaltyLog(keras.metrics.Metric):
     def result(self) -> dict[str, Tensor]:
         while self._step.deferred:
             self.sums.assign_add(self._step.deferred.pop())
-        within_step, self._step.open = self._step.open, False
+        within_step, self._step.running = self._step.running, False
         if not (self._review_step() if within_step else self._review_epoch()):
             return {}
         total, skipped, batches, _ = ops.unstack(ops.convert_to_tensor(self.sums))
@@ -74,13 +74,13 @@ class PenaltyLog(keras.metrics.Metric):
 
     def _review_step(self) -> bool:
         """After a step's backward pass. Return whether there is anything to log."""
-        if self._step.training and not self._step.told:
+        if self._step.training and not self._step.mode_given:
             self._warn_once(
                 "was not told whether the model is training, so its penalty enters `val_loss` too. "
                 "Give the model's `call` a `training` argument, or use `keras_cdm.attach`.",
                 UserWarning,
             )
-        elif self._step.training and not self._step.used():
+        elif self._step.training and not self._step.gradient_used():
             self._warn_once(idle_advice(), IdlePenaltyWarning)
         return self._step.training
 
@@ -94,7 +94,7 @@ class PenaltyLog(keras.metrics.Metric):
             warnings.warn(
                 f"Layer '{self.name}' skipped {skipped / batches:.0%} of this epoch's batches, "
                 f"so it is not regularizing them. {self.advice}"
-                + _larger_batch(unpaired / skipped, skipped / (batches + 0.5)),
+                + _batch_size_advice(unpaired / skipped, skipped / (batches + 0.5)),
                 stacklevel=2,
             )
         return bool(batches)
@@ -115,7 +115,7 @@ def idle_advice() -> str:
     )
 
 
-def _larger_batch(size: float, share: float) -> str:
+def _batch_size_advice(size: float, share: float) -> str:
     """With K classes, a share exp(−size·(size − 1) / 2K) of batches has no pair. Aim for 5%."""
     if size < 2:
         return ""
@@ -127,7 +127,7 @@ class _Step:
     """What the latest call left for `result`, out of sight of Keras's attribute tracking."""
 
     def __init__(self) -> None:
-        self.training = self.told = False
-        self.used: Callable[[], bool] = bool
-        self.open = False  # until the step that made the call has asked for its logs
+        self.training = self.mode_given = False
+        self.gradient_used: Callable[[], bool] = bool
+        self.running = False  # until the step that made the call has asked for its logs
         self.deferred: list[Tensor] = []

@@ -49,7 +49,7 @@ class PrototypeRegularization(StatefulRegularization):
         options = {"data_format": data_format, "synchronized": synchronized, **kwargs}
         super().__init__(factor, sigmoid, **options)
         self.classes = None if classes is None else _checks.integer("classes", classes, minimum=2)
-        self.older_weights = False
+        self.older_weights = False  # see `from_config`
 
     def build(self, input_shape: Any) -> None:
         activations, labels = input_shape
@@ -70,8 +70,8 @@ class PrototypeRegularization(StatefulRegularization):
 
     def step(self, rows: Tensor, targets: Targets) -> tuple[Penalty, Updates]:
         penalty, prototypes = prototype(rows, targets, ops.cast(self.prototypes, rows.dtype))
-        skipped = ops.where(penalty.skip, ops.cast(self.prototypes, rows.dtype), prototypes)
-        return penalty, [(self.prototypes, skipped)]
+        updated = ops.where(penalty.skip, ops.cast(self.prototypes, rows.dtype), prototypes)
+        return penalty, [(self.prototypes, updated)]
 
     def load_own_variables(self, store: Any) -> None:
         if "1" in store and not self.built:

@@ -43,10 +43,11 @@ UNKNOWN = TaskLoss()
 
 
 def describe(loss: Any, outputs: int, ending: str | None) -> TaskLoss:
-    """`ending` is the model's, from `logits.ending`."""
+    """`ending` is the model's last activation: "softmax", "sigmoid", "neither", or None."""
     loss = _resolved(loss)
     per_output = _is(loss, _BINARY + _HINGE + _REGRESSION)
     squashed = ending in ("softmax", "sigmoid")
+    # A mean over the outputs pulls less than their sum, and a focal loss fades on easy samples.
     scale = (1 / outputs if per_output else 1.0) / (8 if _is(loss, _FOCAL) else 1)
     sigmoid: bool | None = ending == "sigmoid" if squashed else None
     if per_output or _is(loss, _SOFTMAX):

@@ -42,15 +42,18 @@ def cdm_penalty(
     return cdm(batch).value
 
 
-def cdm(batch: Batch, weighed: bool = False) -> Penalty:
-    """Equations 9 and 23: ln S(C_mix) − ln S(C_class). If `weighed`, small weights pull less."""
+def cdm(batch: Batch, weighted: bool = False) -> Penalty:
+    """Equations 9 and 23: ln S(C_mix) − ln S(C_class).
+
+    If `weighted`, the gradient shrinks with the mean sample weight, as the task's loss does.
+    """
     classes, weights = read(batch.labels, batch.weights)
     offsets = Offsets.of(ops.stop_gradient(batch.rows), weights)
-    squares, halves = mix_and_class(offsets, classes, weights)
+    squares, half_gradients = mix_and_class(offsets, classes, weights)
     s_mix, s_class = squares[0] + UNDERFLOW, squares[1] + UNDERFLOW
     value = ops.log(s_mix / s_class)
-    scale = 2 * mean_weight(weights) if weighed else 2
-    gradient = halves[0] * (scale / s_mix) - halves[1] * (scale / s_class)
+    scale = 2 * mean_weight(weights) if weighted else 2
+    gradient = half_gradients[0] * (scale / s_mix) - half_gradients[1] * (scale / s_class)
 
     count = count_classes(classes, weights)
     # Past a ratio of e⁵⁰, all that is left of C_class is the rounding of the class means.

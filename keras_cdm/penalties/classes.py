@@ -47,7 +47,7 @@ class Ids(NamedTuple):
 class Memberships(NamedTuple):
     shares: Tensor  # (N, K), of each row in each class
     top: Tensor  # (N, K), a row's shares if only its largest counted
-    invalid: Tensor
+    invalid: Tensor  # (N,) whether a row cannot be class memberships
     tags: Tensor  # (N,) the sum of each label row
 
     def pairs(self, weights: Tensor) -> Tensor:
@@ -101,6 +101,7 @@ def read(labels: Tensor, weights: Tensor) -> tuple[Classes, Tensor]:
     labels = ops.cast(labels, weights.dtype)
     labels = ops.where(counted[:, None], labels, ops.zeros_like(labels))
     lowest, highest, total = (reduce(labels, axis=1) for reduce in (ops.amin, ops.amax, ops.sum))
+    # Quantities have an entry above 1 beside others, or entries of both signs.
     invalid = (highest != total) & (highest > 1.01) | (lowest < 0) & (highest > 0)
     top = ops.cast(labels == highest[:, None], weights.dtype)
     shares, top = labels / nonzero(total)[:, None], top / ops.sum(top, 1)[:, None]
@@ -122,7 +123,7 @@ class ClassCounts(NamedTuple):
 
 def count_classes(classes: Classes, weights: Tensor) -> ClassCounts:
     class_weights, counted = nonzero(classes.class_weights(weights)), ops.sign(weights)
-    parts = weights / class_weights
+    parts = weights / class_weights  # each row's share of its class, so they sum to K
     paired = ops.cast(parts < 1 - 1e-6, weights.dtype)
     invalid = ops.cast(classes.invalid, weights.dtype)
     count, total, paired = ops.sum(parts), nonzero(ops.sum(weights)), ops.sum(weights * paired)

@@ -55,12 +55,12 @@ def logdet_cdm_penalty(
 def logdet_cdm(batch: Batch, trim: float | None, loss_scale: float | None = None) -> Penalty:
     """strength · (ln det(I + a·C_class) − ln det(I + a·C_mix)), with a = GAIN / tr C_mix.
 
-    Given the scale of a task's loss, it holds its gradient back so as not to swamp that one's.
+    With a `loss_scale`, the gradient is scaled down where it would swamp that of the task's loss.
     """
     classes, weights = read(batch.labels, batch.weights)
     offsets = Offsets.of(ops.stop_gradient(batch.rows), weights)
     count = count_classes(classes, weights)
-    given = weights
+    untrimmed = weights
     if trim is not None:
         weights = _trimmed(offsets, classes, weights, count, trim)
     ratio, slope, trace = _logdet_ratio(offsets, classes, weights)
@@ -68,7 +68,7 @@ def logdet_cdm(batch: Batch, trim: float | None, loss_scale: float | None = None
     value, gradient = strength * ratio, strength * slope
     if loss_scale is not None:  # the gradient grows as the activations shrink
         scale_share = trace / (trace + ops.square(HALF_VARIANCE**0.5 / offsets.unit))
-        gradient *= scale_share * loss_share(classes, given, loss_scale)
+        gradient *= scale_share * loss_share(classes, untrimmed, loss_scale)
     undefined = count.unmeasurable | (trace <= UNDERFLOW)
     penalty = with_gradient(batch, offsets, weights, value, gradient, undefined)
     return Penalty(penalty.value, penalty.skip, count.unpaired)

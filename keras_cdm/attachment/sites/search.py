@@ -33,7 +33,7 @@ class Search:
     regularizers: dict[Key, Regularization]
     target_key: str | int | None
     factor: float | None = None
-    older: bool = False  # in files of format 1 or 2, a normalization can be the head
+    old_format: bool = False  # in files of format 1 or 2, a normalization can be the head
 
     def __post_init__(self) -> None:
         self.graph = structure.of_graph(self.model) if graphs.has_graph(self.model) else None
@@ -83,7 +83,7 @@ class Search:
         """A graph does not show what a subclassed model inside it does."""
         needed = []
         if self.target.needed:
-            needed = find_heads(graph, self._position(graph), not self.older)
+            needed = find_heads(graph, self._position(graph), not self.old_format)
         if not self.regularizers:
             needed = [call for head in needed for call in head.upstream()]
         hidden = any(isinstance(call.layer, keras.Model) for call in needed)
@@ -105,7 +105,7 @@ class Search:
             outputs, ending = found.width(position), logits.ending(found, position)
             last_calls = logits.from_head(found, position)
         if None in chosen or not chosen:
-            head = before_head(find_heads(found, position, not self.older))
+            head = before_head(find_heads(found, position, not self.old_format))
             chosen = chosen or default.choose(self.model, found, head, outputs, self.factor or 0.0)
         sites = {}
         for key, layer in chosen.items():

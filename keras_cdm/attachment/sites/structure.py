@@ -20,6 +20,8 @@ type Shape = tuple[int | None, ...]
 
 @dataclass(eq=False)
 class Call:
+    """One call of a layer: a node of the model's graph."""
+
     layer: Any  # a layer or an operation; an input's name; or None for the model's own code
     shape: Shape  # of its first output
     parents: list[Call] = field(default_factory=list, repr=False)
@@ -65,6 +67,8 @@ class Call:
 
 @dataclass
 class Structure:
+    """All the calls that make up one run of a model."""
+
     inputs: dict[str, Any]  # the model's, by name
     traced: bool = False  # if so, the operations between the layers are missing
     outputs: Any = None  # the model's, as symbolic tensors
