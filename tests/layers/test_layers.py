@@ -12,6 +12,7 @@ import pytest
 from keras import ops
 
 import keras_cdm
+from keras_cdm.layers.task_loss import TaskLoss
 from tests import reference
 from tests.helpers import (
     BACKEND,
@@ -80,6 +81,23 @@ def test_logdet_holds_its_gradient_back_on_small_activations_or_weights(scale, w
     naive = functools.partial(reference.logdet, labels=labels, weights=weights, layer=True)
     assert_close(value, reference.logdet(x.astype("float64"), labels))
     assert_close(gradient, reference.gradient(naive, x.astype("float64")))
+
+
+@pytest.mark.parametrize(
+    "form, scale, share",
+    [("ids", 0.5, 0.5), ("one-hot", 0.5, 0.5), ("tags", 0.5, 1 / 4), ("tags", 0.1, 0.1)],
+)
+@eager_backend
+def test_logdet_follows_the_scale_of_the_loss_times_the_weights(form, scale, share):
+    x, ids = sample(10, 6)
+    rows = np.eye(4, dtype="float32")[ids]
+    labels = {"ids": ids, "one-hot": rows, "tags": np.maximum(rows, rows[::-1])}[form]
+    options = {"sample_weight": np.full(10, 0.3, "float32"), "loss": TaskLoss(scale)}
+    loss = functools.partial(added_loss(LAYERS["logdet"](1)), **options)
+    whole = value_and_gradient(keras_cdm.logdet_cdm_penalty, x, labels)[1]
+    kept = reference.trimmed(x, labels, np.ones(10), 1.5)
+    variance = np.trace(reference.covariance(x, kept))
+    assert_close(value_and_gradient(loss, x, labels)[1], whole * 0.3 * share / (1 + 20 / variance))
 
 
 @eager_backend
@@ -196,6 +214,32 @@ def test_logs(jit_compile):
     np.testing.assert_allclose(
         [step["cdm_skipped"] for step in steps], [0, 1 / 2, 1 / 3] * 2, rtol=1e-5
     )
+
+
+def logs_after(layer, x, labels, **kwargs):
+    """The penalty and the share skipped, after one batch."""
+    call(layer, x, labels, training=True, **kwargs)
+    with pytest.warns(UserWarning, match="trains nothing"):  # there are no weights here
+        return [float(to_numpy(value)) for value in layer.log.result().values()]
+
+
+@every_layer
+@eager_backend
+def test_a_batch_without_weight_is_logged_as_skipped_with_no_penalty(name):
+    assert logs_after(LAYERS[name](), A, Y, sample_weight=np.zeros(4)) == [0, 1]
+
+
+@eager_backend
+def test_other_batches_that_are_logged_as_skipped():
+    assert logs_after(LAYERS["decov"](), A[:1], None) == [0, 1]
+    assert logs_after(LAYERS["decov"](), A[:, :1], None) == [0, 1]
+    assert logs_after(LAYERS["logdet"](), 0 * A, Y) == [0, 1]
+    assert logs_after(LAYERS["cdm"](), A * [1, 0], Y) == [0, 1]
+    assert logs_after(LAYERS["prototypes"](), A, 0 * Y) == [0, 1]
+    assert logs_after(LAYERS["logits"](), A, 0 * Y) == [0, 1]
+    near_duplicates = np.array([[3, 3], [2.99, 2.99], [-1, -1], [-3, -3]], "float32")
+    labels, weights = np.array([0, 0, 1, 2]), np.full(4, 9.0)
+    assert logs_after(LAYERS["cdm"](), near_duplicates, labels, sample_weight=weights) == [0, 1]
 
 
 def test_evaluate_gives_the_tasks_loss_alone():

@@ -155,6 +155,35 @@ def test_the_logit_variances_memory_and_evenness_worked_out_by_hand():
     assert_close(to_numpy(loss), 0.4 * evenness**2 * np.log(1 + 2**2))
 
 
+@eager_backend
+def test_sigmoids_worked_out_by_hand():
+    """Two outputs, each yes in one row and no in the other, and a row that is unlabelled."""
+    x = np.array([[4, -2], [-4, 2], [9, 9]], "float32")
+    labels = np.array([[1, 0], [0, 1], [-1, -1]], "float32")
+    layer = trained("logits", [(x, labels, None)], sigmoid=True)
+    assert_close(layer.sigmoid_means.numpy()[:, 0], np.array([[2, 1], [-2, -1]]))
+    expected = 0.4 * (np.log(1 + 4**2) + np.log(1 + 2**2)) / 2
+    assert_close(to_numpy(frozen_loss(layer)(3 * x, labels)), expected)
+    # A soft label counts for the nearer class, and a count above 1 as a yes.
+    layer = trained("logits", [(x, np.array([[0.8, 0.1], [3, 0], [0, 0]]), None)], sigmoid=True)
+    assert layer.counts.numpy()[:, 0].tolist() == [[2, 0], [1, 3]]
+
+
+@eager_backend
+def test_a_negative_label_for_one_sigmoid_is_unlabelled():
+    layer = trained("logits", [(ROWS[:3, :1], np.array([0, 1, -1]), None)], sigmoid=True)
+    assert layer.counts.numpy()[0, 0].tolist() == [1, 1]
+
+
+@eager_backend
+def test_the_prototypes_are_sharper_among_more_than_ten_classes():
+    x, labels = np.array([[1], [-1]], "float32"), np.array([0, 1])
+    layer = trained("prototypes", [(x, labels, None)], classes=100)
+    layer.prototypes.assign(np.eye(100, 1) - np.eye(100, 1, -1))
+    expected = 0.75 * np.log(1 + (98 + 100**-1.5) / 100**1.5)  # the other 98 logits are 0
+    assert_close(to_numpy(frozen_loss(layer)(x, labels)), expected)
+
+
 @pytest.mark.parametrize("seed, scale, shift", [(0, 1e-10, 0), (1, 1e12, 0), (2, 1, 1e2)])
 @eager_backend
 def test_order_scale_and_shift_do_not_change_the_prototypes_penalty(seed, scale, shift):
@@ -198,9 +227,19 @@ def test_targets_that_are_not_classes_are_skipped_and_not_remembered(kind, label
 
 @pytest.mark.parametrize("x, labels", [(ROWS, 0 * IDS), (0 * ROWS + 0.3, IDS), (ROWS[:0], IDS[:0])])
 def test_prototypes_skip_one_class_or_equal_rows(x, labels):
-    loss = frozen_loss(trained("prototypes", history_of(IDS)))
-    value, gradient = value_and_gradient(loss, x, labels)
+    layer = trained("prototypes", history_of(IDS))
+    value, gradient = value_and_gradient(frozen_loss(layer), x, labels)
     assert value == 0 and not gradient.any()
+    before = state_of(layer)
+    layer([x, labels], training=True)
+    assert (state_of(layer) == before).all()
+
+
+@both
+@eager_backend
+def test_the_label_of_a_row_without_weight_is_not_read(kind):
+    loss = functools.partial(frozen_loss(trained(kind, history_of(IDS))), sample_weight=WEIGHTS)
+    assert to_numpy(loss(ROWS, np.where(WEIGHTS > 0, IDS, 255))) == to_numpy(loss(ROWS, IDS)) != 0
 
 
 @both
@@ -209,8 +248,9 @@ def test_nan_is_passed_on_but_not_remembered(kind, bad):
     history = history_of(IDS)
     layer, x = trained(kind, history), np.where(np.arange(14)[:, None] == 3, bad, ROWS)
     before, x = state_of(layer), x.astype("float32")
-    layer([x, IDS], training=True)
-    assert np.isnan(to_numpy(layer.losses[0])) and (state_of(layer) == before).all()
+    for labels in (IDS, IDS + 0.5):  # even in a batch that would be skipped
+        layer([x, labels], training=True)
+        assert np.isnan(to_numpy(layer.losses[0])) and (state_of(layer) == before).all()
     value, gradient = value_and_gradient(frozen_loss(layer), x, IDS, sample_weight=WEIGHTS)
     assert_close(value, naive(kind, history)(ROWS, IDS, WEIGHTS))  # that row's weight is 0
     assert np.isfinite(gradient).all() and gradient.any()

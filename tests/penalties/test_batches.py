@@ -20,6 +20,7 @@ from tests.helpers import (
     added_loss,
     assert_close,
     call,
+    eager_backend,
     every_mode,
     every_penalty,
     sample,
@@ -133,6 +134,24 @@ def test_unlabelled_and_weightless_rows_have_no_influence(name, mode):
         value, gradient = value_and_gradient(FUNCTIONS[name], x, labels, mode, **kwargs)
         assert_close(value, expected)
         assert np.isfinite(gradient).all() and not gradient[[0, -1]].any()
+
+
+@pytest.mark.parametrize(
+    "label, weight, expected",
+    [
+        (0.5, 0, P),
+        (0.5, 1, 0),
+        ([np.nan, 9], 0, P),
+        ([-1, -1], 1, P),  # unlabelled
+        ([-0.5, 1], 1, 0),
+        ([0.5, 1.1], 1, 0),
+    ],
+)
+@eager_backend
+def test_a_label_that_is_no_class_spoils_the_batch_only_if_its_row_counts(label, weight, expected):
+    labels = np.array([*(np.eye(2)[Y] if np.ndim(label) else Y), label], "float32")
+    value = CDM(np.vstack([A, [[5, -7]]]), labels, sample_weight=[1, 1, 1, 1, weight])
+    assert to_numpy(value) == pytest.approx(expected, rel=1e-5)
 
 
 @every_penalty

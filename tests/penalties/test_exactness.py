@@ -15,6 +15,7 @@ from tests.helpers import (
     REFERENCES,
     USUAL_MODE,
     assert_close,
+    eager_backend,
     every_mode,
     every_penalty,
     only_on,
@@ -144,7 +145,23 @@ def test_others_at_full_size(name, shape, kind):
 @every_mode
 def test_scattered_ids_in_a_batch_large_enough_to_sort(name, mode):
     x, labels = sample(300, 8, 7)
+    labels[:9] = -1
     check_large(name, x, 1000 * labels, mode)
+
+
+def test_distant_classes_cost_one_hot_labels_no_precision():
+    x, ids = sample(26, 8)
+    check("cdm", distort(x, ids, "separated"), np.eye(3, dtype="float32")[ids])
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1e3])
+@every_penalty
+@eager_backend
+def test_only_the_ratios_of_the_weights_matter_to_a_function(name, scale):
+    x, labels = sample(26, 8)
+    weights = np.arange(1, 27, dtype="float32")
+    value = FUNCTIONS[name](x, labels, sample_weight=scale * weights)
+    assert_close(to_numpy(value), REFERENCES[name](x.astype("float64"), labels, weights))
 
 
 def test_a_dominant_unit_does_not_hide_the_others_in_a_wide_batch():
