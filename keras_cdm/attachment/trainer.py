@@ -52,7 +52,8 @@ class AttachedModel(tasks.TaskProxy):
         self.penalties = _Penalties(search.in_saved_order())
         self._search, self._takes_training = search, graphs.takes_training(model)
         self._own_loss = graphs.overrides(model, "compute_loss")
-        self._seen = SimpleNamespace(optimizer=None)  # the original's, which Keras must not track
+        # The original's optimizer when this was last compiled. Keras does not track a namespace.
+        self._seen = SimpleNamespace(optimizer=getattr(model, "optimizer", None))
         self._use_plan(plan)
         layers = self.penalties.regularizers
         self.built = model.built and bool(layers) and all(layer.built for layer in layers)

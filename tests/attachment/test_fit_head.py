@@ -67,7 +67,7 @@ def test_class_means_are_levelled_by_the_dimensions_that_they_span():
 @eager_backend
 def test_logits_are_centred_and_scaled_however_the_classes_lie():
     y = np.arange(300) % 3
-    x = np.random.default_rng(0).normal(np.array([[0, 0], [9, 3], [90, 0]])[y], 3)
+    x = np.random.default_rng(0).normal(np.array([[0, 0], [9, 30], [90, 0]])[y], 3)
     weights = linear(x, y, batch_size=300)
     logits = x @ weights[:-1] + weights[-1]
     np.testing.assert_allclose(logits.sum(axis=1), 0, atol=1e-4)

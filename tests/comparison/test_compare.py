@@ -9,7 +9,7 @@ import pytest
 from keras import layers
 
 import keras_cdm
-from keras_cdm.comparison import feeds, methods, reuse, runs, study
+from keras_cdm.comparison import feeds, methods, reuse, runs, starts, study
 from tests.helpers import BACKEND, eager_backend, only_on, run_python, sample, to_numpy
 from tests.models import Subclassed, cdm, compiled
 
@@ -256,7 +256,7 @@ def test_the_usual_methods_run_at_the_best_rate_and_their_code_repeats_them(monk
 
     heads, fit_head, codes = [], keras_cdm.fit_head, {}
     monkeypatch.setattr(
-        keras_cdm, "fit_head", lambda m, *a, **k: heads.append(a) or fit_head(m, *a, **k)
+        starts, "fit_head", lambda m, *a, **k: heads.append(a) or fit_head(m, *a, **k)
     )
     monkeypatch.setattr(
         study, "Comparison", lambda *a: codes.update(a[-1]) or keras_cdm.Comparison(*a)
@@ -323,7 +323,7 @@ def test_usual_methods_that_do_not_suit_are_left_out(monkeypatch):
         raise ValueError("Its head is not linear.")
 
     monkeypatch.setattr(methods, "FACTORS", (4.0,))
-    monkeypatch.setattr(keras_cdm, "fit_head", refuse)
+    monkeypatch.setattr(starts, "fit_head", refuse)
     fixed = keras.callbacks.LearningRateScheduler(lambda epoch, rate: 0.01)
     loss = keras.losses.SparseCategoricalCrossentropy(ignore_class=9)
     result = compare(

@@ -226,7 +226,14 @@ def logs_after(layer, x, labels, **kwargs):
 @every_layer
 @eager_backend
 def test_a_batch_without_weight_is_logged_as_skipped_with_no_penalty(name):
-    assert logs_after(LAYERS[name](), A, Y, sample_weight=np.zeros(4)) == [0, 1]
+    layer, weights = LAYERS[name](), np.zeros(4, "float32")
+    assert logs_after(layer, A, Y, sample_weight=weights) == [0, 1]
+
+    def loss(x, labels):
+        call(layer, x, labels, sample_weight=weights)
+        return layer.losses[0]
+
+    assert not value_and_gradient(loss, A, Y)[1].any()
 
 
 @eager_backend
