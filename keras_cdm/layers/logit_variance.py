@@ -7,6 +7,8 @@ from keras import ops
 from keras_cdm._backend import Tensor
 from keras_cdm.layers.base import serializable
 from keras_cdm.layers.stateful import FACTOR, StatefulRegularization, Updates
+from keras_cdm.layers.task_loss import UNKNOWN, TaskLoss
+from keras_cdm.penalties.batches import Batch
 from keras_cdm.penalties.logit_variance import Running, logit_variance
 from keras_cdm.penalties.penalty import Penalty
 from keras_cdm.penalties.targets import Targets
@@ -52,6 +54,11 @@ class LogitVarianceRegularization(StatefulRegularization):
         self.sigmoid_means = self.add_state("sigmoid_means", 2, 1, classes)
         self.counts = self.add_state("counts", 2, 1, classes)
         self.multi_label = self.add_state("multi_label")
+
+    def penalty(self, batch: Batch, loss: TaskLoss = UNKNOWN) -> Penalty:
+        penalty = super().penalty(batch, loss)
+        # Such a loss hardly moves the logits of many classes, so the penalty would flatten them.
+        return penalty._replace(value=penalty.value * loss.scale) if loss.softmax_error else penalty
 
     def step(self, rows: Tensor, targets: Targets) -> tuple[Penalty, Updates]:
         logits = ops.concatenate([-rows, rows], axis=1) / 2 if self.units == 1 else rows

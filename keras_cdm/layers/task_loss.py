@@ -37,6 +37,7 @@ class TaskLoss:
     scale: float = 1.0  # roughly how hard it pulls, beside cross-entropy
     sigmoid: bool | None = None  # whether it scores each output on its own, if that is known
     probabilities: bool = False  # whether the model's outputs are known to be
+    softmax_error: bool = False  # whether it is a regression loss on a softmax
 
 
 UNKNOWN = TaskLoss()
@@ -54,7 +55,8 @@ def describe(loss: Any, outputs: int, ending: str | None) -> TaskLoss:
         # Under a regression loss, one column of fractions may be quantities, not soft labels.
         sigmoid = per_output and not (outputs == 1 and _is(loss, _REGRESSION))
     expects_them = _is(loss, _SOFTMAX + _BINARY) and not _config(loss).get("from_logits")
-    return TaskLoss(scale, sigmoid, squashed or ending is None and expects_them)
+    softmax_error = ending == "softmax" and _is(loss, _REGRESSION)
+    return TaskLoss(scale, sigmoid, squashed or ending is None and expects_them, softmax_error)
 
 
 def require_classes(loss: Any, ending: str | None) -> None:

@@ -357,6 +357,17 @@ def test_it_follows_the_weights_as_the_loss_does(reduction, share):
     assert logs(np.full(22, 0.01)) == pytest.approx(share * logs(None), rel=1e-4)
 
 
+@eager_backend
+def test_the_logit_variance_is_divided_by_the_classes_beside_squared_error_on_a_softmax():
+    def logged(loss):
+        trainer = keras_cdm.attach(classifier())
+        trainer.compile(keras.optimizers.SGD(0.0), loss)
+        logs = trainer.fit(X, np.eye(3)[LABELS], epochs=2, shuffle=False, verbose=0).history
+        return logs["logit_variance_regularization_penalty"][-1]
+
+    assert 0 < logged("mse") == pytest.approx(logged("binary_crossentropy") / 3)
+
+
 @pytest.mark.parametrize("loss", ["mse", losses.MeanAbsolutePercentageError()])
 def test_regression_is_refused_by_layers_that_use_labels(loss):
     model = compiled(stack(layers.Dense(8), layers.Dense(1)), loss)
