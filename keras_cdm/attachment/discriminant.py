@@ -14,7 +14,7 @@ class Moments:
 
     def __init__(self, units: int, classes: int) -> None:
         self.totals, self.squared_weights = np.zeros(classes), 0.0
-        self.sums = np.zeros((classes, units))
+        self.sums, self.squares = np.zeros((classes, units)), np.zeros(units)
         self.products: np.ndarray | None = None
         self.held: list[np.ndarray] = []  # rows, times the roots of their weights
         self.count = 0  # of those
@@ -26,6 +26,7 @@ class Moments:
         self.squared_weights += np.square(memberships.sum(axis=1)).sum()
         self.sums[present] += memberships[:, present].T @ rows
         self.held.append(rows * np.sqrt(memberships.sum(axis=1, keepdims=True)))
+        self.squares += np.einsum("ij,ij->j", self.held[-1], self.held[-1])
         self.count += len(rows)
         if min(self.count, units) * units > LARGEST:
             raise ValueError(
@@ -68,7 +69,7 @@ def discriminant(moments: Moments, spread: float, use_bias: bool) -> tuple[np.nd
     # The errors of a covariance's eigenvalues grow as √(D / N). With one sample a class, C_class
     # is 0, and the ridge alone leaves the nearest class mean.
     shrinkage = np.sqrt(units * moments.squared_weights) / total
-    ridge = shrinkage * max(np.trace(c_class), 1e-6 * np.trace(c_mix)) / units * np.eye(len(mean))
+    ridge = shrinkage * _typical_variance(moments) * np.eye(len(mean))
     centre = means.mean(axis=0)
     kernel = np.linalg.solve((c_class + ridge) / (1 + shrinkage), (means - centre).T)
     kernel, means = _levelled(kernel, means - centre)
@@ -88,6 +89,19 @@ def discriminant(moments: Moments, spread: float, use_bias: bool) -> tuple[np.nd
         steady = np.linalg.solve(c_mix + ridge, mean)
         whole_kernel += np.outer(steady / (1 + mean @ steady), bias)
     return whole_kernel if basis is None else basis @ whole_kernel, bias
+
+
+def _typical_variance(moments: Moments) -> float:
+    """The mean of C_class's diagonal, with the few largest units cut down.
+
+    One far larger unit, such as a raw column beside pretrained features, would drown the others.
+    """
+    seen, total = moments.totals > 0, moments.totals.sum()
+    mix = moments.squares / total - np.square(moments.sums.sum(axis=0) / total)
+    within = (moments.squares - (1 / moments.totals[seen]) @ np.square(moments.sums[seen])) / total
+    variances = np.maximum(within, 1e-6 * mix)
+    usual = np.quantile(variances[mix > 1e-12 * moments.squares / total], 0.9)
+    return float(np.minimum(variances, 10 * usual).mean())
 
 
 def _levelled(kernel: np.ndarray, means: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -196,6 +196,11 @@ def _check_after_head(head: Call, last_calls: list[Call]) -> None:
                 f"The normalization '{layer.name}' has learnt the statistics of the old head's "
                 "logits, and would distort the new ones. Replace it with a new one."
             )
+    if any(type(call.layer).__name__ == "Add" and len(call.parents) > 1 for call in last_calls):
+        raise ValueError(
+            f"The model adds another tensor to the logits of the head '{head.layer.name}', which "
+            "`fit_head` cannot allow for. Join that tensor to the features before the head."
+        )
     one_position = math.prod(size or 0 for size in head.shape[1:]) == head.layer.kernel.shape[-1]
     averaged = any(re.search("Average|Mean", type(layer).__name__) for layer in after)
     if not (one_position or averaged) and after and all(map(logits.is_stock, after)):

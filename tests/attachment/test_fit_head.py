@@ -172,6 +172,15 @@ def test_logits_are_twice_as_large_after_blocks():
     assert to_numpy(model(x)).std() == pytest.approx(2, rel=1e-2)
 
 
+@eager_backend
+@pytest.mark.parametrize("size", [40, 400])
+def test_one_huge_unit_does_not_drown_the_others(size):
+    random, y = np.random.default_rng(0), np.arange(2000) % 5
+    x = random.normal(np.eye(5, 60)[y] * 4) * np.append(np.ones(59), 1e4)
+    weights = linear(x[:size], y[:size], 5, batch_size=400)
+    assert np.mean((x @ weights[:-1] + weights[-1]).argmax(axis=1) == y) > 0.9
+
+
 @pytest.mark.parametrize("units, classes", [(200, 10), (40, 40)])
 @eager_backend
 def test_small_features_get_a_kernel_no_larger_than_a_new_layers(units, classes):
@@ -237,6 +246,8 @@ def test_errors_name_the_cause_and_change_nothing(monkeypatch):
     by_step = layers.Reshape((3, 2)), layers.Dense(3)
     normalized = stack(layers.Dense(3), layers.BatchNormalization())
     normalized(X, training=True)
+    inputs = keras.Input((6,))
+    with_skip = keras.Model(inputs, layers.Dense(3)(inputs) + inputs[:, :3])
     order = np.argsort(LABELS)
     by_class = tf.data.Dataset.from_tensor_slices((X[order], LABELS[order])).batch(4)
     endless = tf.data.Dataset.from_tensors((X, LABELS)).repeat()
@@ -252,6 +263,7 @@ def test_errors_name_the_cause_and_change_nothing(monkeypatch):
         (stack(layers.Dense(5), layers.Lambda(lambda z: z[:, :3])), (X, LABELS), "3 outputs"),
         (stack(*by_step, layers.GlobalMaxPool1D()), (X, LABELS), "does not average"),
         (stack(*by_step, layers.Cropping1D((0, 2)), layers.Flatten()), (X, LABELS), "not average"),
+        (with_skip, (X, LABELS), "adds another tensor"),
         (normalized, (X, LABELS), "statistics of the old head"),
         (head(3), (by_class,), "Shuffle the samples"),
         (head(3), (endless,), "data that ends"),
