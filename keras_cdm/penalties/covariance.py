@@ -44,7 +44,10 @@ def _from_grams(left: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
     """
     variances = ops.sum(left * right, axis=1, keepdims=True)
     shares = ops.sum(variances / (ops.sum(variances, 2, keepdims=True) + UNDERFLOW), (0, 1))
-    top = ops.top_k(shares, _backend.batch_size(right, axis=1))[1]
+    size = _backend.batch_size(right, axis=1)
+    if ops.is_tensor(size):  # TensorFlow's XLA then compiles this branch for tall batches too
+        size = ops.minimum(size, right.shape[2])
+    top = ops.top_k(shares, size)[1]
     rest = ops.cast(ops.all(top[:, None] != ops.arange(right.shape[2]), axis=0), right.dtype)
     left_top, right_top = (ops.take(rows, top, axis=2) for rows in (left, right))
     variances = variances * rest

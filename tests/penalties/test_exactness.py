@@ -291,3 +291,11 @@ def test_float64_keeps_its_precision(name):
         x, labels = sample(*shape)
         x = x.astype("float64")
         assert_close(FUNCTIONS[name](x, labels).numpy(), REFERENCES[name](x, labels), 1e-11)
+
+
+@only_on("tensorflow")
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_xla_compiles_more_rows_than_units_when_the_batch_size_is_unknown(name):
+    x, labels = sample(100, 70)
+    xla, graph = (value_and_gradient(FUNCTIONS[name], x, labels, mode) for mode in ("xla", "graph"))
+    assert_close(xla[1], graph[1])
