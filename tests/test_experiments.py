@@ -116,20 +116,21 @@ def test_accuracy_benchmark(photos, monkeypatch, capsys):
 
 @eager_backend
 def test_finetuning_benchmark(photos, monkeypatch, capsys):
-    def build(task, classes):
+    def build(task):
         keras.utils.set_random_seed(0)
         block = keras.Sequential([keras.layers.Conv2D(32, 1), keras.layers.BatchNormalization()])
         pixels = keras.Input((8, 8, 3), dtype="uint8")
         x = keras.layers.GlobalAveragePooling2D()(block(keras.layers.Rescaling(0.01)(pixels)))
-        return keras.Model(pixels, keras.layers.Dense(classes)(x))
+        return keras.Model(pixels, keras.layers.Dense(task.classes)(x))
 
     name = "caltech101-5"
-    task = pretrained.Task("caltech101", "resnet18", (11, 2, 3), 8, 0.01, longest=2)
+    task = pretrained.Task("caltech101", "resnet18", 3, (11, 2, 3), 8, 0.01)
     monkeypatch.setitem(pretrained.TASKS, name, task)
     monkeypatch.setattr(pretrained.Task, "build", build)
     for module in (runs, finetuning):
         monkeypatch.setattr(module, "STAGES", 1)
-    monkeypatch.setattr(finetuning, "FIRST_STEPS", 2)
+    for steps in ("FIRST_STEPS", "MOST_STEPS"):
+        monkeypatch.setattr(finetuning, steps, 2)
     for stage in ("tune", "test", "probe", "time", "report"):
         finetuning.main([stage, "--data", str(photos), "--output", str(photos), "--tasks", name])
     assert capsys.readouterr().out.count("±") == 12 and (photos / "finetuning.png").exists()

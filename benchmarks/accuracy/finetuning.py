@@ -12,6 +12,7 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import keras
@@ -23,22 +24,20 @@ from benchmarks.accuracy.pretrained import DEVELOPMENT, HELD_OUT, TASKS, Task
 from benchmarks.accuracy.runs import STAGES, Bench, Run, predict
 
 SEEDS = range(3)
-FIRST_STEPS = 200  # where the search for a length begins
+FIRST_STEPS, MOST_STEPS = 100, 800  # of a phase: where the search begins, and its limit
 ENOUGH = 0.3  # the points that twice the steps must add
 
 
 def neighbours(run: Run, task: Task) -> Iterator[Run]:
-    """Runs that differ in one setting of the phases that this one has."""
-    for rate, steps in [("rate", "steps"), ("head_rate", "head_steps")]:
-        if length := getattr(run, steps):
-            if run.steps == 0 or rate == "rate":  # the head's rate is tuned on the head alone
-                for change in (10**0.5, 10**-0.5):
-                    yield run._replace(**{rate: on_grid(getattr(run, rate) * change)})
-            if steps == "steps" and task.network.startswith("resnet"):
-                yield run._replace(frozen_norms=not run.frozen_norms)
-            for other in (2 * length, length // 2):
-                if STAGES <= other <= task.longest:
-                    yield run._replace(**{steps: other})
+    """Runs that differ in one setting of this one's last phase."""
+    rate, steps = ("rate", "steps") if run.steps else ("head_rate", "head_steps")
+    if run.steps and task.network.startswith("resnet"):
+        yield run._replace(frozen_norms=not run.frozen_norms)
+    for change in (10**0.5, 10**-0.5):
+        yield run._replace(**{rate: on_grid(getattr(run, rate) * change)})
+    for length in (getattr(run, steps) // 2, 2 * getattr(run, steps)):
+        if STAGES <= length <= MOST_STEPS:
+            yield run._replace(**{steps: length})
 
 
 def on_grid(rate: float) -> float:
@@ -61,7 +60,7 @@ def climb(bench: Bench, run: Run) -> Run:
 def tune(bench: Bench) -> dict[str, Any]:
     plain = climb(bench, Run(bench.task.rate, FIRST_STEPS))
     head = climb(bench, Run(head_rate=0.01, head_steps=FIRST_STEPS))
-    head = head._replace(steps=FIRST_STEPS, frozen_norms=plain.frozen_norms)
+    head = head._replace(steps=plain.steps, frozen_norms=plain.frozen_norms)
     two_phases = climb(bench, head._replace(rate=on_grid(plain.rate / 3)))
     baseline = max(plain, two_phases, key=bench.score)
     smoothed = [baseline._replace(smoothing=amount) for amount in (0.05, 0.15, 0.3)]
@@ -94,14 +93,16 @@ def test(bench: Bench) -> dict[str, Any]:
         steps, head_steps = (x and max(STAGES, x // times) for x in (run.steps, run.head_steps))
         return run._replace(steps=steps, head_steps=head_steps)
 
-    ladders = {
-        BASELINE: [shorter(baseline, times) for times in (4, 2, 1)],
-        BOTH: [both._replace(steps=0), *(shorter(both, times) for times in (16, 8, 4, 2, 1))],
+    def first_to_reach(ladder: list[Run]) -> dict[str, Any] | None:
+        goal = fmean(methods[BASELINE]["scores"])
+        return next((x for x in map(scored, ladder) if fmean(x["scores"]) >= goal), None)
+
+    methods, untrained = {name: scored(run) for name, run in runs.items()}, both._replace(steps=0)
+    shortest = {
+        BASELINE: first_to_reach([shorter(baseline, times) for times in (4, 2, 1)]),
+        BOTH: first_to_reach([untrained, *(shorter(both, times) for times in (8, 4, 2, 1))]),
     }
-    return {
-        "methods": {name: scored(run) for name, run in runs.items()},
-        "ladders": {name: list(map(scored, dict.fromkeys(x))) for name, x in ladders.items()},
-    }
+    return {"methods": methods, "shortest": shortest, "untrained": bench.score(untrained, 0, "test")}
 
 
 def probe(bench: Bench) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def gains_table(tested: Results) -> str:
 
 
 def heads_table(tested: Results, probed: Results) -> str:
-    untrained = [tested[name]["ladders"][BOTH][0]["scores"][0] for name in probed]
+    untrained = [tested[name]["untrained"] for name in probed]
     rows = {"fit_head": untrained, "Logistic regression": [x["score"] for x in probed.values()]}
     lines = [[name, *(f"{x:.1f}" for x in (*row, np.mean(row)))] for name, row in rows.items()]
     return tables.markdown([["Head", *probed, "Mean"], *lines])
@@ -57,14 +57,7 @@ def time_table(tested: Results, timed: Results) -> str:
     """The quickest run of each kind whose mean accuracy is at least the tuned baseline's."""
     rows = [["Task", "Baseline, s", "Ours: steps", "Ours, s", "Ours over the baseline"]]
     for name, cost in timed.items():
-        goal = np.mean(tested[name]["methods"][BASELINE]["scores"])
-        theirs, ours = (
-            next(
-                (x["run"] for x in tested[name]["ladders"][kind] if np.mean(x["scores"]) >= goal),
-                None,
-            )
-            for kind in (BASELINE, BOTH)
-        )
+        theirs, ours = (x and x["run"] for x in map(tested[name]["shortest"].get, (BASELINE, BOTH)))
         slow = theirs["head_steps"] * cost["head"] + theirs["steps"] * cost["none"]
         cells = ["never", "", ""]
         if ours:

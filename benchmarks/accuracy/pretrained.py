@@ -20,24 +20,23 @@ PRESETS = {
     "dinov2": "hf://facebook/dinov2-small",
     "minilm": backbones.MINILM,
 }
-BATCH_SIZE = 32
+BATCH_SIZE = 16
 
 
 @dataclass(frozen=True)
 class Task:
     dataset: str
     network: str
+    classes: int  # the data set's first so many, which keeps a run to minutes on a CPU
     counts: tuple[int, int, int]  # training, validation and test samples of each class
     size: int  # the images' side, or the number of tokens
     rate: float  # where the search for the learning rate begins
-    stored: int | None = (
-        None  # the side at which images are augmented, if the network enlarges them
-    )
-    longest: int = 1600  # the most steps that a phase may take
+    stored: int | None = None  # the side at which images are augmented, if they are resized later
 
     def splits(self, name: str, folder: Path) -> list[tasks.Samples]:
         drawn = tasks.Task(self.dataset, f"{self.network} {self.size}", *self.counts)
-        return tasks.splits(f"whole-{name}", folder, drawn, self._encode)
+        splits = tasks.splits(f"whole-{name}", folder, drawn, self._encode)
+        return [(x[y < self.classes], y[y < self.classes]) for x, y in splits]
 
     def _encode(self, samples: np.ndarray) -> np.ndarray:
         if self.network != "minilm":
@@ -50,7 +49,7 @@ class Task:
         )
         return ops.convert_to_numpy(preprocessor(samples.tolist())["token_ids"])
 
-    def build(self, classes: int) -> keras.Model:
+    def build(self) -> keras.Model:
         """The backbone, its usual pooling, and a head that gives logits."""
         import keras_hub
 
@@ -68,20 +67,20 @@ class Task:
             x = layers.Resizing(self.size, self.size)(x) if self.stored else x
             x = backbone(keras.tree.pack_sequence_as(backbone.input, [x]))
             x = x[:, 0] if self.network == "dinov2" else layers.GlobalAveragePooling2D()(x)
-        return keras.Model(inputs, layers.Dense(classes)(x))
+        return keras.Model(inputs, layers.Dense(self.classes)(x))
 
 
 DEVELOPMENT = {
-    "caltech101-5": Task("caltech101", "resnet18", (5, 12, 20), 96, 1e-3),
-    "grocery-5": Task("grocery", "dinov2", (5, 12, 20), 70, 3e-5),
-    "banking77-5": Task("BANKING77", "minilm", (5, 25, 40), 32, 3e-4),
+    "caltech101-5": Task("caltech101", "resnet18", 30, (5, 12, 20), 64, 1e-3),
+    "grocery-5": Task("grocery", "dinov2", 25, (5, 12, 20), 56, 3e-5),
+    "banking77-5": Task("BANKING77", "minilm", 30, (5, 20, 40), 16, 1e-4),
 }
 HELD_OUT = {
-    "cifar100-30": Task("cifar100", "resnet18", (30, 15, 30), 96, 1e-3, stored=32),
-    "tiny-imagenet-10": Task("tiny-imagenet-200", "dinov2", (10, 12, 24), 70, 3e-5, stored=64),
-    "clinc150-5": Task("CLINC150", "minilm", (5, 15, 30), 32, 3e-4),
+    "cifar100-30": Task("cifar100", "resnet18", 10, (30, 50, 100), 64, 1e-3, stored=32),
+    "tiny-imagenet-10": Task("tiny-imagenet-200", "dinov2", 15, (10, 24, 48), 56, 3e-5, stored=64),
+    "clinc150-5": Task("CLINC150", "minilm", 40, (5, 15, 30), 16, 1e-4),
 }
-FULL_SIZE = {"grocery-5-224": Task("grocery", "resnet50", (5, 12, 20), 224, 1e-3, longest=400)}
+FULL_SIZE = {"grocery-5-224": Task("grocery", "resnet50", 81, (5, 12, 20), 224, 1e-3)}
 TASKS = DEVELOPMENT | HELD_OUT | FULL_SIZE
 
 

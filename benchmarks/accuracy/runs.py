@@ -49,8 +49,7 @@ class Bench:
         self.samples = dict(
             zip(("train", "validation", "test"), self.task.splits(name, data), strict=True)
         )
-        self.classes = int(self.samples["train"][1].max()) + 1
-        self.model = self.task.build(self.classes)
+        self.classes, self.model = self.task.classes, self.task.build()
         self.head = self.model.layers[-1]
         self.restore = restorer(self.model.variables)
         self.trainer, self.first_head = map(functools.cache, (self._trainer, self._first_head))
@@ -131,8 +130,8 @@ SECOND_PHASE = {"rate": 0.0, "steps": 0, "frozen_norms": False, "penalty": "none
 
 def predict(model: keras.Model, x: np.ndarray) -> np.ndarray:
     """In whole batches, as a last, smaller one would be compiled anew."""
-    filled = x[np.arange(math.ceil(len(x) / 128) * 128) % len(x)]
-    return model.predict(filled, 128, verbose=0)[: len(x)]
+    filled = x[np.arange(math.ceil(len(x) / 32) * 32) % len(x)]
+    return model.predict(filled, 32, verbose=0)[: len(x)]
 
 
 def regularizers(trainer: keras.Model) -> list[keras.Layer]:
