@@ -94,6 +94,13 @@ def narrow_ids(labels: Any) -> Any:
     return torch.fmod(torch.as_tensor(labels).long(), 2**31 - 1)
 
 
+def outside_trace() -> contextlib.AbstractContextManager:
+    """A block whose operations run at once, even while a step is being traced."""
+    if BACKEND == "tensorflow":
+        return tf.init_scope()
+    return jax.ensure_compile_time_eval() if BACKEND == "jax" else contextlib.nullcontext()
+
+
 def identity_like(matrices: Tensor) -> Tensor:
     if BACKEND == "tensorflow":
         # Not a constant, which TensorFlow would compute even in a branch that never runs.

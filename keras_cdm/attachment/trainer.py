@@ -4,6 +4,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any
@@ -52,8 +53,9 @@ class AttachedModel(tasks.TaskProxy):
         self.penalties = _Penalties(search.in_saved_order())
         self._search, self._takes_training = search, graphs.takes_training(model)
         self._own_loss = graphs.overrides(model, "compute_loss")
-        # The original's optimizer when this was last compiled. Keras does not track a namespace.
-        self._seen = SimpleNamespace(optimizer=getattr(model, "optimizer", None))
+        # As they were when this was last compiled: the original's optimizer, and the loss's size.
+        # Keras does not track a namespace.
+        self._seen = SimpleNamespace(optimizer=getattr(model, "optimizer", None), loss_size=None)
         self._use_plan(plan)
         layers = self.penalties.regularizers
         self.built = model.built and bool(layers) and all(layer.built for layer in layers)
@@ -114,13 +116,13 @@ class AttachedModel(tasks.TaskProxy):
             self.penalties.record_inference()
             return self.original(inputs, **kwargs, training=training)
         self._refuse_regression()
-        outputs, uses = self._read(inputs, **kwargs, training=training and in_training)
+        outputs, uses = self._read(inputs, labels, **kwargs, training=training and in_training)
         self.penalties(uses=lambda: uses, labels=labels, sample_weight=sample_weight)
         if self._own_loss:
             self.penalties.latest.losses = self.penalties.losses
         return outputs
 
-    def _read(self, inputs: Any, **kwargs: Any) -> tuple[Any, list[Use]]:
+    def _read(self, inputs: Any, labels: Any, **kwargs: Any) -> tuple[Any, list[Use]]:
         plan = self._plan
         assert plan is not None
         outputs, readings = reading.read(self.original, [*plan.sites.values()], inputs, **kwargs)
@@ -129,6 +131,8 @@ class AttachedModel(tasks.TaskProxy):
             layer, options = plan.regularizers[key], {} if mask is None else {"mask": mask}
             if layer.reads_loss:
                 options["loss"] = task_loss.describe(self._target_loss(), plan.outputs, plan.ending)
+            if layer.takes_logits and labels is not None:
+                options["loss"] = replace(options["loss"], size=self._loss_size(plan, labels))
             if site.output is not None:
                 tensors = [logits.of_output(tensors[0], options["loss"])]
             uses += [(layer, tensor, options) for tensor in tensors]
@@ -136,6 +140,12 @@ class AttachedModel(tasks.TaskProxy):
 
     def _target_loss(self) -> Any:
         return self._search.target.select(vars(self).get("loss"))
+
+    def _loss_size(self, plan: Plan, labels: Any) -> float:
+        if self._seen.loss_size is None:
+            loss, shape = self._target_loss(), tuple(getattr(labels, "shape", ()))
+            self._seen.loss_size = task_loss.measure_size(loss, plan.outputs, plan.ending, shape)
+        return self._seen.loss_size
 
     def _refuse_regression(self) -> None:
         if self._plan and self._search.needs_labels and not self._search.old_format:
@@ -156,7 +166,7 @@ class AttachedModel(tasks.TaskProxy):
         super().compile(**options)
         if self._own_loss:  # which may use the model's compiled loss, or its optimizer
             keras.Model.compile(self.original, **options | {"optimizer": self.optimizer})
-        self._seen.optimizer = getattr(self.original, "optimizer", None)
+        self._seen.optimizer, self._seen.loss_size = getattr(self.original, "optimizer", None), None
         self._refuse_regression()
 
     @functools.wraps(keras.Model.fit)

@@ -1,9 +1,12 @@
-"""What the penalties need to know of the task's loss. They know only Keras's own losses."""
+"""What the penalties need to know of the task's loss."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from keras import losses
+import numpy as np
+from keras import losses, ops
+
+from keras_cdm import _backend
 
 # Each loss comes as a class and as a function.
 _FOCAL = [
@@ -37,7 +40,7 @@ class TaskLoss:
     scale: float = 1.0  # roughly how hard it pulls, beside cross-entropy
     sigmoid: bool | None = None  # whether it scores each output on its own, if that is known
     probabilities: bool = False  # whether the model's outputs are known to be
-    softmax_error: bool = False  # whether it is a regression loss on a softmax
+    size: float = 1.0  # see `measure_size`
 
 
 UNKNOWN = TaskLoss()
@@ -55,8 +58,28 @@ def describe(loss: Any, outputs: int, ending: str | None) -> TaskLoss:
         # Under a regression loss, one column of fractions may be quantities, not soft labels.
         sigmoid = per_output and not (outputs == 1 and _is(loss, _REGRESSION))
     expects_them = _is(loss, _SOFTMAX + _BINARY) and not _config(loss).get("from_logits")
-    softmax_error = ending == "softmax" and _is(loss, _REGRESSION)
-    return TaskLoss(scale, sigmoid, squashed or ending is None and expects_them, softmax_error)
+    return TaskLoss(scale, sigmoid, squashed or ending is None and expects_them)
+
+
+def measure_size(loss: Any, outputs: int, ending: str | None, label_shape: tuple) -> float:
+    """What an unusual loss charges for an even guess, as a share of 1/2, and at most 1.
+
+    A cross-entropy charges at least ln 2. Squared error on K probabilities charges about 1/K.
+    """
+    loss = _resolved(loss)
+    usual = loss is None or _is(loss, _SOFTMAX + _BINARY + _HINGE)
+    if usual or outputs == 1 or ending not in ("softmax", "neither"):
+        return 1.0
+    ids = np.arange(min(outputs, 32))
+    labels = ids[:, None] == np.arange(outputs) if label_shape[1:] == (outputs,) else ids
+    guess = np.full((len(ids), outputs), 1 / outputs)
+    try:
+        with _backend.outside_trace():
+            arrays = labels.reshape(-1, *label_shape[1:]), guess
+            charge = float(ops.mean(loss(*(ops.convert_to_tensor(x, "float32") for x in arrays))))
+    except Exception:  # the user's code may need its real batch
+        return 1.0
+    return 2 * charge if 0 < charge < 1 / 2 else 1.0
 
 
 def require_classes(loss: Any, ending: str | None) -> None:

@@ -357,15 +357,48 @@ def test_it_follows_the_weights_as_the_loss_does(reduction, share):
     assert logs(np.full(22, 0.01)) == pytest.approx(share * logs(None), rel=1e-4)
 
 
-@eager_backend
-def test_the_logit_variance_is_divided_by_the_classes_beside_squared_error_on_a_softmax():
-    def logged(loss):
-        trainer = keras_cdm.attach(classifier())
-        trainer.compile(keras.optimizers.SGD(0.0), loss)
-        logs = trainer.fit(X, np.eye(3)[LABELS], epochs=2, shuffle=False, verbose=0).history
-        return logs["logit_variance_regularization_penalty"][-1]
+def logged_variance(trainer, loss, labels):
+    trainer.compile(keras.optimizers.SGD(0.0), loss)
+    logs = trainer.fit(X, labels, epochs=2, shuffle=False, verbose=0).history
+    return logs["logit_variance_regularization_penalty"][-1]
 
-    assert 0 < logged("mse") == pytest.approx(logged("binary_crossentropy") / 3)
+
+def squared_error(y, p):
+    return ops.mean(ops.square(y - p), axis=-1)
+
+
+def only_whole_batches(y, p):
+    return ops.reshape(squared_error(y, p), (len(X),))
+
+
+@pytest.mark.parametrize(
+    "loss, labels, usual, share",
+    [
+        # An even guess among three classes has a squared error of 2/9.
+        ("mse", ONE_HOT, "binary_crossentropy", 4 / 9),
+        (squared_error, ONE_HOT, "categorical_crossentropy", 4 / 9),
+        (only_whole_batches, ONE_HOT, "categorical_crossentropy", 1),
+        (
+            lambda y, p: losses.sparse_categorical_crossentropy(y, p) / 100,
+            LABELS,
+            "sparse_categorical_crossentropy",
+            np.log(3) / 50,
+        ),
+    ],
+)
+def test_the_logit_variance_shrinks_beside_a_small_loss(loss, labels, usual, share):
+    whole = logged_variance(keras_cdm.attach(classifier()), usual, labels)
+    trainer = keras_cdm.attach(classifier())
+    assert 0 < logged_variance(trainer, loss, labels) == pytest.approx(share * whole, rel=1e-4)
+
+
+@eager_backend
+def test_compiling_again_measures_the_new_loss():
+    trainers = [keras_cdm.attach(classifier()) for _ in range(2)]
+    for trainer, loss in zip(trainers, [squared_error, "categorical_crossentropy"], strict=True):
+        logged_variance(trainer, loss, ONE_HOT)
+    first, second = (logged_variance(x, "categorical_crossentropy", ONE_HOT) for x in trainers)
+    assert 0 < first == pytest.approx(second)
 
 
 @pytest.mark.parametrize("loss", ["mse", losses.MeanAbsolutePercentageError()])

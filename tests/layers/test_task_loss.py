@@ -15,7 +15,7 @@ from keras_cdm.layers.task_loss import TaskLoss, describe
         ("binary_crossentropy", None, TaskLoss(1 / 4, True, True)),
         (losses.BinaryFocalCrossentropy(), "sigmoid", TaskLoss(1 / 32, True, True)),
         ("hinge", "neither", TaskLoss(1 / 4, True, False)),
-        ("mse", "softmax", TaskLoss(1 / 4, True, True, True)),
+        ("mse", "softmax", TaskLoss(1 / 4, True, True)),
         ("mse", "sigmoid", TaskLoss(1 / 4, True, True)),
         (lambda y, p: p, "sigmoid", TaskLoss(1, True, True)),
         (lambda y, p: p, None, TaskLoss(1, None, False)),
