@@ -233,6 +233,18 @@ def _require_one_process(distribution: Any, synchronized: bool) -> None:
         )
 
 
+def predictor(model: keras.Model) -> Callable[[Any], Any]:
+    """`predict_on_batch`. JAX's copies all variables in and out, which outlasts a small network."""
+    if BACKEND != "jax" or model.run_eagerly or not model.jit_compile:
+        return model.predict_on_batch
+    state = [
+        [x.value for x in part]
+        for part in (model.trainable_variables, model.non_trainable_variables)
+    ]
+    step = jax.jit(lambda state, inputs: model.stateless_call(*state, inputs)[0])
+    return lambda inputs: jax.device_get(step(state, inputs))
+
+
 def keeping_weights(model: keras.Model, step: Callable[..., Any]) -> Callable[..., Any]:
     """JAX's `fit` takes the weights out of the model for a step. Put them back if it fails."""
     if BACKEND != "jax":

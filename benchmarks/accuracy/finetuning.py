@@ -102,7 +102,11 @@ def test(bench: Bench) -> dict[str, Any]:
         BASELINE: first_to_reach([shorter(baseline, times) for times in (4, 2, 1)]),
         BOTH: first_to_reach([untrained, *(shorter(both, times) for times in (8, 4, 2, 1))]),
     }
-    return {"methods": methods, "shortest": shortest, "untrained": bench.score(untrained, 0, "test")}
+    return {
+        "methods": methods,
+        "shortest": shortest,
+        "untrained": bench.score(untrained, 0, "test"),
+    }
 
 
 def probe(bench: Bench) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import activations
 
-from keras_cdm import _checks
+from keras_cdm import _backend, _checks
 from keras_cdm.attachment import graphs, samples, tasks
 from keras_cdm.attachment.discriminant import Moments, discriminant
 from keras_cdm.attachment.probe import Probe
@@ -124,7 +124,7 @@ class _Features:
         if size < self.size:
             inputs = samples.map_arrays(lambda x: x[np.arange(self.size) % size], inputs)
         try:
-            rows, weights = self.probe.predict_on_batch(inputs)
+            rows, weights = self.predict(inputs)
         finally:
             for norm in self.new_norms:  # which have learnt from the batch
                 norm.moving_mean.assign(np.zeros(norm.moving_mean.shape))
@@ -139,8 +139,9 @@ class _Features:
         self.plan = self.search.from_graph() or self.search.from_inputs(sample, training=False)
         # Training will see these normalize each batch, so their blank statistics would mislead.
         self.new_norms = list(filter(_is_new_norm, graphs.inner_layers(model)))
-        self.probe = Probe(model, self.plan.sites[None], in_training=self.new_norms)
-        self.probe.run_like(self.compiled_model)
+        probe = Probe(model, self.plan.sites[None], in_training=self.new_norms)
+        probe.run_like(self.compiled_model)
+        self.predict = _backend.predictor(probe)
 
 
 def _impurity(totals: np.ndarray) -> float:
