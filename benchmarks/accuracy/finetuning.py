@@ -11,17 +11,20 @@ import argparse
 import json
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import keras
+import numpy as np
 
 import keras_cdm
 from benchmarks.accuracy import finetuning_report
 from benchmarks.accuracy.finetuning_report import BASELINE, BOTH, CONTRASTIVE, SMOOTHING
 from benchmarks.accuracy.pretrained import DEVELOPMENT, HELD_OUT, TASKS, Task
 from benchmarks.accuracy.runs import STAGES, Bench, Run, predict
+from benchmarks.speed import timing
 
 SEEDS = range(3)
 FIRST_STEPS, MOST_STEPS = 100, 800  # of a phase: where the search begins, and its limit
@@ -128,12 +131,9 @@ def clock(bench: Bench) -> dict[str, Any]:
         "none": lambda: bench.train(run, 0),
         "attach": lambda: bench.train(run._replace(penalty="attach"), 0),
     }
-    seconds = {}
-    for name, train in kinds.items():
-        train()
-        seconds[name] = timed(train) / STAGES
-    seconds["fit_head"] = timed(lambda: keras_cdm.fit_head(bench.model, *bench.samples["train"]))
-    return seconds
+    kinds["fit_head"] = lambda: keras_cdm.fit_head(bench.model, *bench.samples["train"])
+    rounds = timing.shuffled_rounds([partial(timed, call) for call in kinds.values()], 3)
+    return dict(zip(kinds, np.median(rounds, axis=0) / [STAGES, STAGES, STAGES, 1], strict=True))
 
 
 def timed(call: Callable[[], None]) -> float:
