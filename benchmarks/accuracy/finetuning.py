@@ -60,20 +60,28 @@ def climb(bench: Bench, run: Run) -> Run:
     return run
 
 
+def best_strength(bench: Bench, runs: list[Run]) -> Run:
+    """Try the three weakest, and go on for as long as the strongest so far is the best."""
+    tried = 3
+    while (best := max(runs[:tried], key=bench.score)) == runs[tried - 1] and tried < len(runs):
+        tried += 1
+    return best
+
+
 def tune(bench: Bench) -> dict[str, Any]:
     plain = climb(bench, Run(bench.task.rate, FIRST_STEPS))
     head = climb(bench, Run(head_rate=0.01, head_steps=FIRST_STEPS))
     head = head._replace(steps=plain.steps, frozen_norms=plain.frozen_norms)
     two_phases = climb(bench, head._replace(rate=on_grid(plain.rate / 3)))
     baseline = max(plain, two_phases, key=bench.score)
-    smoothed = [baseline._replace(smoothing=amount) for amount in (0.05, 0.15, 0.3)]
-    contrastive = [baseline._replace(penalty="contrastive", factor=x) for x in (0.1, 0.4, 1.6)]
+    smoothed = [baseline._replace(smoothing=amount) for amount in (0.05, 0.15, 0.3, 0.5)]
+    contrastive = [baseline._replace(penalty="contrastive", factor=4**k / 10) for k in range(6)]
     runs = {
         "Plain": plain,
         "Two phases": two_phases,
         BASELINE: baseline,
-        SMOOTHING: max(smoothed, key=bench.score),
-        CONTRASTIVE: max(contrastive, key=bench.score),
+        SMOOTHING: best_strength(bench, smoothed),
+        CONTRASTIVE: best_strength(bench, contrastive),
     }
     return {name: run._asdict() for name, run in runs.items()}
 
