@@ -27,7 +27,7 @@ from benchmarks.accuracy.runs import STAGES, Bench, Run, predict
 from benchmarks.speed import timing
 
 SEEDS = range(3)
-FIRST_STEPS, MOST_STEPS = 100, 800  # of a phase: where the search begins, and its limit
+FIRST_STEPS, MOST_STEPS = 100, 400  # of a phase: where the search begins, and its limit
 ENOUGH = 0.3  # the points that twice the steps must add
 
 
