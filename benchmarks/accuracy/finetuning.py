@@ -109,8 +109,11 @@ def test(bench: Bench) -> dict[str, Any]:
         return next((x for x in map(scored, ladder) if fmean(x["scores"]) >= goal), None)
 
     methods, untrained = {name: scored(run) for name, run in runs.items()}, both._replace(steps=0)
+    theirs = [shorter(baseline, times) for times in (4, 2, 1)]
+    theirs += [run._replace(steps=0) for run in theirs if run.head_steps]
+    theirs.sort(key=lambda run: run.steps + run.head_steps / 3)  # a frozen step is only forward
     shortest = {
-        BASELINE: first_to_reach([shorter(baseline, times) for times in (4, 2, 1)]),
+        BASELINE: first_to_reach(theirs),
         BOTH: first_to_reach([untrained, *(shorter(both, times) for times in (8, 4, 2, 1))]),
     }
     return {
