@@ -53,9 +53,9 @@ class AttachedModel(tasks.TaskProxy):
         self.penalties = _Penalties(search.in_saved_order())
         self._search, self._takes_training = search, graphs.takes_training(model)
         self._own_loss = graphs.overrides(model, "compute_loss")
-        # As they were when this was last compiled: the original's optimizer, and the loss's size.
+        # As they were when this was last compiled: the original's optimizer, and the loss's pull.
         # Keras does not track a namespace.
-        self._seen = SimpleNamespace(optimizer=getattr(model, "optimizer", None), loss_size=None)
+        self._seen = SimpleNamespace(optimizer=getattr(model, "optimizer", None), loss_pull=None)
         self._use_plan(plan)
         layers = self.penalties.regularizers
         self.built = model.built and bool(layers) and all(layer.built for layer in layers)
@@ -132,7 +132,7 @@ class AttachedModel(tasks.TaskProxy):
             if layer.reads_loss:
                 options["loss"] = task_loss.describe(self._target_loss(), plan.outputs, plan.ending)
             if layer.takes_logits and labels is not None:
-                options["loss"] = replace(options["loss"], size=self._loss_size(plan, labels))
+                options["loss"] = replace(options["loss"], pull=self._loss_pull(plan, labels))
             if site.output is not None:
                 tensors = [logits.of_output(tensors[0], options["loss"])]
             uses += [(layer, tensor, options) for tensor in tensors]
@@ -141,11 +141,11 @@ class AttachedModel(tasks.TaskProxy):
     def _target_loss(self) -> Any:
         return self._search.target.select(vars(self).get("loss"))
 
-    def _loss_size(self, plan: Plan, labels: Any) -> float:
-        if self._seen.loss_size is None:
+    def _loss_pull(self, plan: Plan, labels: Any) -> float:
+        if self._seen.loss_pull is None:
             loss, shape = self._target_loss(), tuple(getattr(labels, "shape", ()))
-            self._seen.loss_size = task_loss.measure_size(loss, plan.outputs, plan.ending, shape)
-        return self._seen.loss_size
+            self._seen.loss_pull = task_loss.measure_pull(loss, plan.outputs, plan.ending, shape)
+        return self._seen.loss_pull
 
     def _refuse_regression(self) -> None:
         if self._plan and self._search.needs_labels and not self._search.old_format:
@@ -166,7 +166,7 @@ class AttachedModel(tasks.TaskProxy):
         super().compile(**options)
         if self._own_loss:  # which may use the model's compiled loss, or its optimizer
             keras.Model.compile(self.original, **options | {"optimizer": self.optimizer})
-        self._seen.optimizer, self._seen.loss_size = getattr(self.original, "optimizer", None), None
+        self._seen.optimizer, self._seen.loss_pull = getattr(self.original, "optimizer", None), None
         self._refuse_regression()
 
     @functools.wraps(keras.Model.fit)

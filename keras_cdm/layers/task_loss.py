@@ -1,8 +1,10 @@
 """What the penalties need to know of the task's loss."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 from keras import losses, ops
 
@@ -40,7 +42,7 @@ class TaskLoss:
     scale: float = 1.0  # roughly how hard it pulls, beside cross-entropy
     sigmoid: bool | None = None  # whether it scores each output on its own, if that is known
     probabilities: bool = False  # whether the model's outputs are known to be
-    size: float = 1.0  # see `measure_size`
+    pull: float = 1.0  # see `measure_pull`
 
 
 UNKNOWN = TaskLoss()
@@ -61,25 +63,42 @@ def describe(loss: Any, outputs: int, ending: str | None) -> TaskLoss:
     return TaskLoss(scale, sigmoid, squashed or ending is None and expects_them)
 
 
-def measure_size(loss: Any, outputs: int, ending: str | None, label_shape: tuple) -> float:
-    """What an unusual loss charges for an even guess, as a share of 1/2, and at most 1.
+def measure_pull(loss: Any, outputs: int, ending: str | None, label_shape: tuple) -> float:
+    """Twice the sum of an unusual loss's slopes by the logits at an even guess, and at most 1.
 
-    A cross-entropy charges at least ln 2. Squared error on K probabilities charges about 1/K.
+    That sum is at least 1/2 for a cross-entropy, but 4/K² for squared error on K probabilities.
     """
     loss = _resolved(loss)
     usual = loss is None or _is(loss, _SOFTMAX + _BINARY + _HINGE)
-    if usual or outputs == 1 or ending not in ("softmax", "neither"):
+    if usual or outputs == 1 or ending == "sigmoid":
         return 1.0
     ids = np.arange(min(outputs, 32))
-    labels = ids[:, None] == np.arange(outputs) if label_shape[1:] == (outputs,) else ids
-    guess = np.full((len(ids), outputs), 1 / outputs)
+    rows = ids[:, None] == np.arange(outputs)
+    labels = rows if label_shape[1:] == (outputs,) else ids[:, None] if label_shape[1:] else ids
+
+    def charge(guess: Any) -> float:
+        value = loss(*(ops.convert_to_tensor(x, "float32") for x in (labels, guess)))
+        return float(ops.stop_gradient(ops.mean(value)))
+
+    step = 0.1
+    right = np.where(rows, step, -step)  # logits that lean towards the labels
+    probabilities = np.exp([right, -right]) / np.exp([right, -right]).sum(axis=2, keepdims=True)
     try:
-        with _backend.outside_trace():
-            arrays = labels.reshape(-1, *label_shape[1:]), guess
-            charge = float(ops.mean(loss(*(ops.convert_to_tensor(x, "float32") for x in arrays))))
-    except Exception:  # the user's code may need its real batch
+        with _backend.outside_trace(), keras.StatelessScope():
+            squashed = ending == "softmax"
+            if ending is None:  # the user's code ends the model. A loss on logits ignores a shift
+                squashed = abs(charge(probabilities[0] + 1) / charge(probabilities[0]) - 1) > 1e-4
+            better, worse = map(charge, probabilities if squashed else (right, -right))
+    except Exception as error:  # the user's code may need its real batch
+        warnings.warn(
+            f"Could not try your loss on made-up labels ({type(error).__name__}), so the penalty "
+            "has its whole strength. If the loss is far smaller than a cross-entropy, lower "
+            "`factor` to match.",
+            stacklevel=2,
+        )
         return 1.0
-    return 2 * charge if 0 < charge < 1 / 2 else 1.0
+    pull = (worse - better) / step
+    return pull if 0 < pull < 0.99 else 1.0
 
 
 def require_classes(loss: Any, ending: str | None) -> None:

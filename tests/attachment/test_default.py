@@ -374,22 +374,46 @@ def only_whole_batches(y, p):
 @pytest.mark.parametrize(
     "loss, labels, usual, share",
     [
-        # An even guess among three classes has a squared error of 2/9.
-        ("mse", ONE_HOT, "binary_crossentropy", 4 / 9),
-        (squared_error, ONE_HOT, "categorical_crossentropy", 4 / 9),
-        (only_whole_batches, ONE_HOT, "categorical_crossentropy", 1),
+        # At an even guess among three classes, the slopes of squared error sum to 8/27.
+        ("mse", ONE_HOT, "binary_crossentropy", 16 / 27),
+        (squared_error, ONE_HOT, "categorical_crossentropy", 16 / 27),
+        (lambda y, p: squared_error(y, p) + 1, ONE_HOT, "categorical_crossentropy", 16 / 27),
+        # Those of a cross-entropy sum to 4/3.
         (
             lambda y, p: losses.sparse_categorical_crossentropy(y, p) / 100,
             LABELS,
             "sparse_categorical_crossentropy",
-            np.log(3) / 50,
+            8 / 300,
         ),
     ],
 )
-def test_the_logit_variance_shrinks_beside_a_small_loss(loss, labels, usual, share):
+def test_the_logit_variance_shrinks_beside_a_weak_loss(loss, labels, usual, share):
     whole = logged_variance(keras_cdm.attach(classifier()), usual, labels)
     trainer = keras_cdm.attach(classifier())
-    assert 0 < logged_variance(trainer, loss, labels) == pytest.approx(share * whole, rel=1e-4)
+    assert 0 < logged_variance(trainer, loss, labels) == pytest.approx(share * whole, rel=0.01)
+
+
+@eager_backend
+def test_a_loss_that_cannot_be_tried_keeps_the_penalty_and_says_so():
+    whole = logged_variance(keras_cdm.attach(classifier()), "categorical_crossentropy", ONE_HOT)
+    with pytest.warns(UserWarning, match="Could not try your loss"):
+        logged = logged_variance(keras_cdm.attach(classifier()), only_whole_batches, ONE_HOT)
+    assert 0 < logged == pytest.approx(whole)
+
+
+@eager_backend
+def test_trying_a_loss_leaves_its_state_alone():
+    rows = keras.Variable(0.0, trainable=False)
+
+    def counting(y, p):
+        rows.assign_add(len(y))
+        return squared_error(y, p)
+
+    logged_variance(keras_cdm.attach(classifier()), counting, ONE_HOT)
+    trained = float(rows.numpy())
+    rows.assign(0)
+    compiled(classifier(), counting).fit(X, ONE_HOT, epochs=2, verbose=0)
+    assert trained == float(rows.numpy()) > 0
 
 
 @eager_backend
