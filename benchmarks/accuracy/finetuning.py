@@ -28,6 +28,7 @@ from benchmarks.speed import timing
 
 SEEDS = range(3)
 FIRST_STEPS, MOST_STEPS = 100, 400  # of a phase: where the search begins, and its limit
+SHORTENINGS = 8, 4, 2, 1  # the shortest run that reaches the baseline is sought among these
 ENOUGH = 0.3  # the points that twice the steps must add
 
 
@@ -109,12 +110,12 @@ def test(bench: Bench) -> dict[str, Any]:
         return next((x for x in map(scored, ladder) if fmean(x["scores"]) >= goal), None)
 
     methods, untrained = {name: scored(run) for name, run in runs.items()}, both._replace(steps=0)
-    theirs = [shorter(baseline, times) for times in (4, 2, 1)]
+    theirs = [shorter(baseline, times) for times in SHORTENINGS]
     theirs += [run._replace(steps=0) for run in theirs if run.head_steps]
     theirs.sort(key=lambda run: run.steps + run.head_steps / 3)  # a frozen step is only forward
     shortest = {
         BASELINE: first_to_reach(theirs),
-        BOTH: first_to_reach([untrained, *(shorter(both, times) for times in (8, 4, 2, 1))]),
+        BOTH: first_to_reach([untrained, *(shorter(both, times) for times in SHORTENINGS)]),
     }
     return {
         "methods": methods,
@@ -134,7 +135,7 @@ def probe(bench: Bench) -> dict[str, Any]:
 
 
 def clock(bench: Bench) -> dict[str, Any]:
-    """Seconds for `fit_head`, and for one step of each kind, once it is compiled."""
+    """Seconds for `fit_head`, and for one step of each kind. Use torch, which compiles neither."""
     run = Run(**json.loads(bench.path.with_name("tune.json").read_text())[BASELINE])
     run = run._replace(steps=STAGES, head_rate=0.01, head_steps=STAGES)
     kinds: dict[str, Callable[[], None]] = {

@@ -1,6 +1,6 @@
 """The fine-tuning benchmark's tasks, in which a whole pretrained network trains.
 
-The held-out ones were set aside before any trial. Only the baseline and the rivals are tuned there.
+No whole network was trained on the held-out ones while the library was developed.
 """
 
 from collections.abc import Iterator

@@ -49,6 +49,7 @@ class Bench:
         self.samples = dict(
             zip(("train", "validation", "test"), self.task.splits(name, data), strict=True)
         )
+        keras.utils.set_random_seed(0)  # for dropout, so that a resumed run is still paired
         self.classes, self.model = self.task.classes, self.task.build()
         self.head = self.model.layers[-1]
         self.restore = restorer(self.model.variables)
@@ -83,6 +84,7 @@ class Bench:
                     inner.trainable = False
         trainer, restore = self.trainer(run.penalty, run.frozen_norms, head_alone)
         restore()
+        keras.utils.set_random_seed(seed)
         if run.factor is not None:
             set_factor(trainer, run.factor)
         x, y = self.samples["train"]
