@@ -132,7 +132,8 @@ class AttachedModel(tasks.TaskProxy):
             if layer.reads_loss:
                 options["loss"] = task_loss.describe(self._target_loss(), plan.outputs, plan.ending)
             if layer.takes_logits and labels is not None:
-                options["loss"] = replace(options["loss"], pull=self._loss_pull(plan, labels))
+                pull = self._loss_pull(plan, labels, outputs)
+                options["loss"] = replace(options["loss"], pull=pull)
             if site.output is not None:
                 tensors = [logits.of_output(tensors[0], options["loss"])]
             uses += [(layer, tensor, options) for tensor in tensors]
@@ -141,11 +142,12 @@ class AttachedModel(tasks.TaskProxy):
     def _target_loss(self) -> Any:
         return self._search.target.select(vars(self).get("loss"))
 
-    def _loss_pull(self, plan: Plan, labels: Any) -> float:
+    def _loss_pull(self, plan: Plan, labels: Any, outputs: Any) -> float | Tensor:
         if self._seen.loss_pull is None:
             loss, shape = self._target_loss(), tuple(getattr(labels, "shape", ()))
             self._seen.loss_pull = task_loss.measure_pull(loss, plan.outputs, plan.ending, shape)
-        return self._seen.loss_pull
+        output = keras.tree.flatten(outputs)[self._search.target.position(outputs)]
+        return self._seen.loss_pull.at(output)
 
     def _refuse_regression(self) -> None:
         if self._plan and self._search.needs_labels and not self._search.old_format:

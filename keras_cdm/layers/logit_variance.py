@@ -57,8 +57,10 @@ class LogitVarianceRegularization(StatefulRegularization):
 
     def penalty(self, batch: Batch, loss: TaskLoss = UNKNOWN) -> Penalty:
         penalty = super().penalty(batch, loss)
+        if isinstance(loss.pull, float) and loss.pull == 1:
+            return penalty
         # Scale down beside a small loss, which could not keep the penalty from flattening logits.
-        return penalty._replace(value=penalty.value * loss.pull) if loss.pull < 1 else penalty
+        return penalty._replace(value=ops.multiply(penalty.value, loss.pull))
 
     def step(self, rows: Tensor, targets: Targets) -> tuple[Penalty, Updates]:
         logits = ops.concatenate([-rows, rows], axis=1) / 2 if self.units == 1 else rows

@@ -2,13 +2,14 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import losses, ops
 
 from keras_cdm import _backend
+from keras_cdm._backend import Tensor
 
 # Each loss comes as a class and as a function.
 _FOCAL = [
@@ -42,7 +43,7 @@ class TaskLoss:
     scale: float = 1.0  # roughly how hard it pulls, beside cross-entropy
     sigmoid: bool | None = None  # whether it scores each output on its own, if that is known
     probabilities: bool = False  # whether the model's outputs are known to be
-    pull: float = 1.0  # see `measure_pull`
+    pull: float | Tensor = 1.0  # see `measure_pull`
 
 
 UNKNOWN = TaskLoss()
@@ -63,7 +64,20 @@ def describe(loss: Any, outputs: int, ending: str | None) -> TaskLoss:
     return TaskLoss(scale, sigmoid, squashed or ending is None and expects_them)
 
 
-def measure_pull(loss: Any, outputs: int, ending: str | None, label_shape: tuple) -> float:
+class Pull(NamedTuple):
+    """What `measure_pull` found. The two differ only if the user's own code ends the model."""
+
+    behind_softmax: float = 1.0
+    otherwise: float = 1.0
+
+    def at(self, output: Tensor) -> float | Tensor:
+        if self.behind_softmax == self.otherwise:
+            return self.otherwise
+        sums = ops.sum(ops.cast(output, "float32"), axis=-1)
+        return ops.where(ops.all(ops.abs(sums - 1) < 0.01), *self)  # bfloat16 is no more exact
+
+
+def measure_pull(loss: Any, outputs: int, ending: str | None, label_shape: tuple) -> Pull:
     """Twice the sum of an unusual loss's slopes by the logits at an even guess, and at most 1.
 
     That sum is at least 1/2 for a cross-entropy, but 4/K² for squared error on K probabilities.
@@ -71,24 +85,29 @@ def measure_pull(loss: Any, outputs: int, ending: str | None, label_shape: tuple
     loss = _resolved(loss)
     usual = loss is None or _is(loss, _SOFTMAX + _BINARY + _HINGE)
     if usual or outputs == 1 or ending == "sigmoid":
-        return 1.0
+        return Pull()
     ids = np.arange(min(outputs, 32))
     rows = ids[:, None] == np.arange(outputs)
     labels = rows if label_shape[1:] == (outputs,) else ids[:, None] if label_shape[1:] else ids
 
-    def charge(guess: Any) -> float:
+    def charge(guess: np.ndarray) -> float:
         value = loss(*(ops.convert_to_tensor(x, "float32") for x in (labels, guess)))
         return float(ops.stop_gradient(ops.mean(value)))
 
+    def pull(guesses: np.ndarray) -> float:
+        better, worse = map(charge, guesses)
+        slopes = (worse - better) / step
+        return slopes if 0 < slopes < 0.99 else 1.0
+
     step = 0.1
-    right = np.where(rows, step, -step)  # logits that lean towards the labels
-    probabilities = np.exp([right, -right]) / np.exp([right, -right]).sum(axis=2, keepdims=True)
+    logits = np.where([rows, ~rows], step, -step)  # which lean towards the labels, and away
+    probabilities = np.exp(logits) / np.exp(logits).sum(axis=2, keepdims=True)
     try:
         with _backend.outside_trace(), keras.StatelessScope():
-            squashed = ending == "softmax"
-            if ending is None:  # the user's code ends the model. A loss on logits ignores a shift
-                squashed = abs(charge(probabilities[0] + 1) / charge(probabilities[0]) - 1) > 1e-4
-            better, worse = map(charge, probabilities if squashed else (right, -right))
+            if ending is None:  # values near 1/2 suit both logits and sigmoids
+                return Pull(pull(probabilities), pull(logits + 0.5))
+            known = pull(probabilities if ending == "softmax" else logits)
+            return Pull(known, known)
     except Exception as error:  # the user's code may need its real batch
         warnings.warn(
             f"Could not try your loss on made-up labels ({type(error).__name__}), so the penalty "
@@ -96,9 +115,7 @@ def measure_pull(loss: Any, outputs: int, ending: str | None, label_shape: tuple
             "`factor` to match.",
             stacklevel=2,
         )
-        return 1.0
-    pull = (worse - better) / step
-    return pull if 0 < pull < 0.99 else 1.0
+        return Pull()
 
 
 def require_classes(loss: Any, ending: str | None) -> None:

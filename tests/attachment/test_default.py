@@ -393,6 +393,22 @@ def test_the_logit_variance_shrinks_beside_a_weak_loss(loss, labels, usual, shar
     assert 0 < logged_variance(trainer, loss, labels) == pytest.approx(share * whole, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    "ending, loss, share",
+    [
+        (ops.softmax, squared_error, 16 / 27),
+        (ops.sigmoid, lambda y, p: losses.binary_crossentropy(y, p) / 2, 1),
+        (ops.log_softmax, lambda y, p: -ops.sum(y * p, axis=-1), 1),
+    ],
+)
+def test_the_outputs_show_how_the_users_own_code_ends_the_model(ending, loss, share):
+    def trainer():
+        return keras_cdm.attach(stack(layers.Dense(3), layers.Lambda(lambda z: ending(z))))
+
+    whole = logged_variance(trainer(), lambda y, p: ops.sum(-y * p, axis=-1) * 99, ONE_HOT)
+    assert 0 < logged_variance(trainer(), loss, ONE_HOT) == pytest.approx(share * whole, rel=0.01)
+
+
 @eager_backend
 def test_a_loss_that_cannot_be_tried_keeps_the_penalty_and_says_so():
     whole = logged_variance(keras_cdm.attach(classifier()), "categorical_crossentropy", ONE_HOT)

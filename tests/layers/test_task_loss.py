@@ -1,5 +1,6 @@
 """What the penalties are told of each kind of loss."""
 
+import numpy as np
 import pytest
 from keras import losses, ops
 
@@ -33,19 +34,30 @@ def on_logits(y, z):
     return on_probabilities(y, ops.softmax(z))
 
 
+def own_binary_crossentropy(y, p):
+    assert ops.all((p > 0) & (p < 1))  # torch's stops the process's GPU otherwise
+    return losses.binary_crossentropy(y, p)
+
+
+LOGITS = np.random.default_rng(0).normal(size=(4, 100)).astype("float32")
+ENDINGS = {"softmax": ops.softmax, "sigmoid": ops.sigmoid, "neither": ops.convert_to_tensor}
+
+
+@pytest.mark.parametrize("hidden", [False, True])
 @pytest.mark.parametrize(
     "loss, ending, pull",
     [
         # The slopes of squared error sum to 4 (K − 1) / K³.
         (on_probabilities, "softmax", 8 * 99e-6),
-        (on_probabilities, None, 8 * 99e-6),
         (on_logits, "neither", 8 * 99e-6),
-        (on_logits, None, 8 * 99e-6),
         (on_probabilities, "sigmoid", 1),
-        (lambda y, p: losses.categorical_crossentropy(y, p), None, 1),
-        (lambda y, z: losses.categorical_crossentropy(y, z, from_logits=True), None, 1),
+        (lambda y, p: losses.categorical_crossentropy(y, p), "softmax", 1),
+        (lambda y, z: losses.categorical_crossentropy(y, z, from_logits=True), "neither", 1),
         (lambda y, z: losses.binary_crossentropy(y, z, from_logits=True), "neither", 1),
+        (own_binary_crossentropy, "sigmoid", 1),
+        (own_binary_crossentropy, "softmax", 4 / 100),
     ],
 )
-def test_the_pull_of_a_loss_on_a_hundred_outputs(loss, ending, pull):
-    assert measure_pull(loss, 100, ending, (None, 100)) == pytest.approx(pull, rel=0.02)
+def test_the_pull_of_a_loss_on_a_hundred_outputs(loss, ending, pull, hidden):
+    measured = measure_pull(loss, 100, None if hidden else ending, (None, 100))
+    assert float(measured.at(ENDINGS[ending](LOGITS))) == pytest.approx(pull, rel=0.02)
