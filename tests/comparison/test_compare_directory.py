@@ -8,16 +8,11 @@ import pytest
 
 import keras_cdm
 from keras_cdm import _backend
-from tests.comparison.test_compare import SAME, Noisy, X, Y, build, compare, note_trainings, scores
+from tests.comparison.helpers import SAME, Noisy, X, Y, build, compare, scores
 from tests.helpers import eager_backend
 from tests.models import Subclassed, cdm, compiled
 
 pytestmark = eager_backend
-
-
-@pytest.fixture
-def made(monkeypatch):
-    return note_trainings(monkeypatch)
 
 
 class Fixed(keras.utils.PyDataset):
@@ -38,23 +33,25 @@ def cut_short(folder):
     log.write_text(log.read_text()[:-20])
 
 
-def test_it_resumes_and_takes_more_seeds_at_the_cost_of_one_run_for_each_method(tmp_path, made):
+def test_it_resumes_and_takes_more_seeds_at_the_cost_of_one_run_for_each_method(
+    tmp_path, trainings
+):
     first = compare(directory=tmp_path)
     cut_short(tmp_path)
-    made.clear()
+    trainings.clear()
     second = compare(directory=tmp_path, seeds=3)
-    assert made == [("baseline", 0), ("same", 0), ("same", 1), ("baseline", 2), ("same", 2)]
+    assert trainings == [("baseline", 0), ("same", 0), ("same", 1), ("baseline", 2), ("same", 2)]
     assert scores(second)[:2] == scores(first) and second.gains["same"] == (0, 0, 0)
     assert json.loads(json.dumps(second.records)) == second.records
     assert second.notes == ["Earlier runs were reused."]
 
 
-def test_other_settings_are_refused_without_training(tmp_path, made):
+def test_other_settings_are_refused_without_training(tmp_path, trainings):
     def stop(patience):
         return [keras.callbacks.EarlyStopping(patience=patience)]
 
     compare(directory=tmp_path, callbacks=stop(1))
-    made.clear()
+    trainings.clear()
     for options, cause in [
         ({"epochs": 2}, "arguments of `fit`"),
         ({"callbacks": stop(2)}, "arguments of `fit`"),
@@ -66,7 +63,7 @@ def test_other_settings_are_refused_without_training(tmp_path, made):
     ]:
         with pytest.raises(ValueError, match=f"other settings.*{cause}"):
             compare(directory=tmp_path, **{"callbacks": stop(1), **options})
-    assert not made
+    assert not trainings
     assert sorted(path.name for path in tmp_path.iterdir()) == ["runs.jsonl", "settings.json"]
 
 
@@ -96,31 +93,31 @@ def test_a_value_that_code_reads_from_outside_is_noticed(reader, tmp_path):
 
 
 @pytest.mark.parametrize("role", ["training", "validation"])
-def test_a_random_pipeline_resumes_unchecked_and_by_whole_seeds(role, tmp_path, made):
+def test_a_random_pipeline_resumes_unchecked_and_by_whole_seeds(role, tmp_path, trainings):
     def run(**options):
         data = {"x": Noisy(), "y": None} if role == "training" else {"validation_data": Noisy()}
         return compare(**data, **options, directory=tmp_path)
 
     run()
     cut_short(tmp_path)
-    made.clear()
+    trainings.clear()
     result = run()
-    assert made == [("baseline", 0)] * 2 + [("baseline", 1), ("same", 1)]
+    assert trainings == [("baseline", 0)] * 2 + [("baseline", 1), ("same", 1)]
     assert result.gains["same"] == (0, 0, 0) and "reuse is unchecked" in result.notes[-1]
     assert run(methods={"other": SAME["same"]}).gains["other"] == (0, 0, 0)
 
 
-def test_a_gpu_repeats_no_run_but_still_refuses_another_model(tmp_path, made, monkeypatch):
+def test_a_gpu_repeats_no_run_but_still_refuses_another_model(tmp_path, trainings, monkeypatch):
     def subclassed(rate):
         return lambda: compiled(Subclassed(rate))
 
     monkeypatch.setattr(_backend, "on_gpu", lambda: True)
     compare(subclassed(0.1), directory=tmp_path)
-    made.clear()
+    trainings.clear()
     assert "reuse is unchecked" in compare(subclassed(0.1), directory=tmp_path).notes[-1]
     with pytest.raises(ValueError, match="other settings.*baseline"):
         compare(subclassed(0.2), directory=tmp_path)
-    assert not made
+    assert not trainings
 
 
 def test_it_resumes_with_a_site_that_keras_numbered(tmp_path):
