@@ -8,8 +8,8 @@ import keras
 from keras.optimizers import Optimizer
 
 ADVICE = (
-    "A model's compile arguments can be copied only if its metrics are names or Keras's metric "
-    "classes, and its learning rate is a number or one of Keras's schedules. Decorate your own "
+    "A model's compile arguments can be copied only if its metrics are names or Keras's own, "
+    "and its learning rate is a number or one of Keras's schedules. Decorate your own "
     "with `keras.saving.register_keras_serializable()`."
 )
 
@@ -37,7 +37,8 @@ def arguments(model: keras.Model) -> dict[str, Any] | None:
 def _has_unregistered_function(config: Any) -> bool:
     """A config holds such a function's bare name, which Keras could take for one of its own."""
     if isinstance(config, dict) and config.get("class_name") == "function":
-        return keras.saving.get_registered_object(config["config"]) is None
+        stock = str(config.get("module")).startswith("keras.")
+        return not stock and keras.saving.get_registered_object(config["config"]) is None
     parts = config.values() if isinstance(config, dict) else config
     return keras.tree.is_nested(config) and any(map(_has_unregistered_function, parts))
 

@@ -53,9 +53,10 @@ class AttachedModel(tasks.TaskProxy):
         self.penalties = _Penalties(search.in_saved_order())
         self._search, self._takes_training = search, graphs.takes_training(model)
         self._own_loss = graphs.overrides(model, "compute_loss")
-        # As they were when this was last compiled: the original's optimizer, and the loss's pull.
-        # Keras does not track a namespace.
-        self._seen = SimpleNamespace(optimizer=getattr(model, "optimizer", None), loss_pull=None)
+        # As they were when this was last compiled: the original's optimizer, and what is known of
+        # the loss. Keras does not track a namespace.
+        optimizer = getattr(model, "optimizer", None)
+        self._seen = SimpleNamespace(optimizer=optimizer, loss_weights=None, loss_pull=None)
         self._use_plan(plan)
         layers = self.penalties.regularizers
         self.built = model.built and bool(layers) and all(layer.built for layer in layers)
@@ -143,11 +144,15 @@ class AttachedModel(tasks.TaskProxy):
         return self._search.target.select(vars(self).get("loss"))
 
     def _loss_pull(self, plan: Plan, labels: Any, outputs: Any) -> float | Tensor:
+        flat = keras.tree.flatten(outputs)
         if self._seen.loss_pull is None:
-            loss, shape = self._target_loss(), tuple(getattr(labels, "shape", ()))
-            self._seen.loss_pull = task_loss.measure_pull(loss, plan.outputs, plan.ending, shape)
-        output = keras.tree.flatten(outputs)[self._search.target.position(outputs)]
-        return self._seen.loss_pull.at(output)
+            loss, weight = self._target_loss(), self._search.target.select(self._seen.loss_weights)
+            if self._own_loss and len(flat) == 1:  # which applies the weight itself, if at all
+                loss, weight = (lambda y, p: self.original.compute_loss(None, y, p, None)), None
+            shape = tuple(getattr(labels, "shape", ()))
+            pull = task_loss.measure_pull(loss, plan.outputs, plan.ending, shape)
+            self._seen.loss_pull = task_loss.Pull(*(x * min(weight or 1.0, 1.0) for x in pull))
+        return self._seen.loss_pull.at(flat[self._search.target.position(outputs)])
 
     def _refuse_regression(self) -> None:
         if self._plan and self._search.needs_labels and not self._search.old_format:
@@ -169,6 +174,7 @@ class AttachedModel(tasks.TaskProxy):
         if self._own_loss:  # which may use the model's compiled loss, or its optimizer
             keras.Model.compile(self.original, **options | {"optimizer": self.optimizer})
         self._seen.optimizer, self._seen.loss_pull = getattr(self.original, "optimizer", None), None
+        self._seen.loss_weights = options.get("loss_weights")
         self._refuse_regression()
 
     @functools.wraps(keras.Model.fit)

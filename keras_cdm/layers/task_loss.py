@@ -65,7 +65,7 @@ def describe(loss: Any, outputs: int, ending: str | None) -> TaskLoss:
 
 
 class Pull(NamedTuple):
-    """What `measure_pull` found. The two differ only if the user's own code ends the model."""
+    """What `measure_pull` found. Any code may follow the head, so the outputs pick one."""
 
     behind_softmax: float = 1.0
     otherwise: float = 1.0
@@ -73,8 +73,12 @@ class Pull(NamedTuple):
     def at(self, output: Tensor) -> float | Tensor:
         if self.behind_softmax == self.otherwise:
             return self.otherwise
-        sums = ops.sum(ops.cast(output, "float32"), axis=-1)
-        return ops.where(ops.all(ops.abs(sums - 1) < 0.01), *self)  # bfloat16 is no more exact
+        return ops.where(sums_to_one(output), *self)
+
+
+def sums_to_one(output: Tensor) -> Tensor:
+    """Whether every row does, as closely as a softmax in bfloat16 would."""
+    return ops.all(ops.abs(ops.sum(ops.cast(output, "float32"), axis=-1) - 1) < 0.01)
 
 
 def measure_pull(loss: Any, outputs: int, ending: str | None, label_shape: tuple) -> Pull:
@@ -104,10 +108,10 @@ def measure_pull(loss: Any, outputs: int, ending: str | None, label_shape: tuple
     probabilities = np.exp(logits) / np.exp(logits).sum(axis=2, keepdims=True)
     try:
         with _backend.outside_trace(), keras.StatelessScope():
-            if ending is None:  # values near 1/2 suit both logits and sigmoids
-                return Pull(pull(probabilities), pull(logits + 0.5))
-            known = pull(probabilities if ending == "softmax" else logits)
-            return Pull(known, known)
+            if ending == "neither":
+                return Pull(*[pull(logits)] * 2)
+            # Values near 1/2 suit both logits and sigmoids.
+            return Pull(pull(probabilities), pull(logits + 0.5))
     except Exception as error:  # the user's code may need its real batch
         warnings.warn(
             f"Could not try your loss on made-up labels ({type(error).__name__}), so the penalty "

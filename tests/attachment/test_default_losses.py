@@ -68,8 +68,8 @@ def test_it_follows_the_weights_as_the_loss_does(reduction, share):
     assert logs(np.full(22, 0.01)) == pytest.approx(share * logs(None), rel=1e-4)
 
 
-def logged_variance(trainer, loss, labels):
-    trainer.compile(keras.optimizers.SGD(0.0), loss)
+def logged_variance(trainer, loss, labels, **options):
+    trainer.compile(keras.optimizers.SGD(0.0), loss, **options)
     logs = trainer.fit(X, labels, epochs=2, shuffle=False, verbose=0).history
     return logs["logit_variance_regularization_penalty"][-1]
 
@@ -118,6 +118,43 @@ def test_the_outputs_show_how_the_users_own_code_ends_the_model(ending, loss, sh
 
     whole = logged_variance(trainer(), lambda y, p: ops.sum(-y * p, axis=-1) * 99, ONE_HOT)
     assert 0 < logged_variance(trainer(), loss, ONE_HOT) == pytest.approx(share * whole, rel=0.01)
+
+
+@eager_backend
+def test_a_softmax_need_not_be_the_last_step():
+    whole = logged_variance(keras_cdm.attach(classifier()), "categorical_crossentropy", ONE_HOT)
+    trainer = keras_cdm.attach(stack(classifier(), layers.Lambda(lambda p: ops.log(p))))
+    logged = logged_variance(trainer, lambda y, z: -ops.sum(y * z, axis=-1), ONE_HOT)
+    assert 0 < logged == pytest.approx(whole)
+
+
+@eager_backend
+@pytest.mark.parametrize("weight, share", [([0.01], 0.01), (0.5, 0.5), ([5], 1)])
+def test_the_logit_variance_shrinks_with_the_weight_of_the_loss(weight, share):
+    loss, first, second = "kld", keras_cdm.attach(classifier()), keras_cdm.attach(classifier())
+    logged = logged_variance(first, loss, ONE_HOT, loss_weights=weight)
+    assert 0 < logged == pytest.approx(share * logged_variance(second, loss, ONE_HOT))
+
+
+@pytest.mark.parametrize("compiled_loss, share", [(None, 16 / 27), ("kld", 1)])
+def test_a_models_own_compute_loss_is_tried(compiled_loss, share, recwarn):
+    class Own(keras.Sequential):
+        def compute_loss(self, x=None, y=None, y_pred=None, *args, **kwargs):
+            usual = super().compute_loss(x, y, y_pred, *args, **kwargs) if compiled_loss else 0
+            return usual + ops.mean(squared_error(y, y_pred))
+
+    whole = logged_variance(keras_cdm.attach(classifier()), "kld", ONE_HOT)
+    trainer = keras_cdm.attach(Own([keras.Input((6,)), classifier()]))
+    logged = logged_variance(trainer, compiled_loss, ONE_HOT)
+    assert 0 < logged == pytest.approx(share * whole, rel=0.01)
+    assert not any("Could not try" in str(warning.message) for warning in recwarn)
+
+
+@eager_backend
+def test_a_custom_step_tells_of_its_loss_by_compiling_the_trainer():
+    plain, told = keras_cdm.attach(classifier()), keras_cdm.attach(classifier())
+    told.compile(loss=squared_error)
+    assert_close(second_loss(told, X, ONE_HOT), 16 / 27 * second_loss(plain, X, ONE_HOT), 0.01)
 
 
 @eager_backend

@@ -9,14 +9,7 @@ import keras_cdm
 from tests import reference
 from tests.attachment.helpers import logit_loss, second_loss, stack
 from tests.helpers import assert_close, to_numpy
-from tests.models import (
-    LABELS,
-    Subclassed,
-    X,
-    compiled,
-    convolutional,
-    fit,
-)
+from tests.models import LABELS, Subclassed, X, compiled, convolutional, fit, weights_of
 
 
 def sites(model):
@@ -215,7 +208,24 @@ class OwnHead(layers.Layer):
 )
 def test_no_ending_has_its_probabilities_taken_for_logits(ending):
     model = stack(*ending())
-    assert_close(second_loss(compiled(keras_cdm.attach(model))), logit_loss(ops.log(model(X))))
+    for loss in ("sparse_categorical_crossentropy", lambda y, p: 0 * p[:, 0]):
+        trainer = compiled(keras_cdm.attach(model), loss)
+        assert_close(second_loss(trainer), logit_loss(ops.log(model(X))))
+
+
+def test_hidden_logits_are_read_as_they_are():
+    model = stack(layers.Dense(3, lambda z: 2 * z))
+    assert_close(second_loss(keras_cdm.attach(model)), logit_loss(model(X)))
+
+
+def test_a_hidden_softmax_that_underflows_still_trains():
+    keras.config.set_dtype_policy("mixed_float16")
+    model = stack(OwnHead())
+    trainer, before = compiled(keras_cdm.attach(model), auto_scale_loss=False), weights_of(model)
+    x = X * np.resize([99, 0.1], (len(X), 1))
+    assert to_numpy(model(x)).min() == 0
+    fit(trainer, x, batch_size=11)
+    assert np.isfinite(weights_of(model)).all() and (weights_of(model) != before).any()
 
 
 def test_a_built_subclassed_model_is_settled_or_refused_by_attach(tmp_path):

@@ -235,3 +235,11 @@ def test_compiling_the_original_again_is_not_silent(recwarn):
     compiled(model)
     with pytest.warns(UserWarning, match="compiled after its trainer"):
         fit(trainer)
+
+
+@eager_backend
+def test_one_of_keras_functions_is_copied_as_a_metric():
+    model = compiled(classifier(), metrics=[keras.metrics.sparse_categorical_accuracy])
+    logs = keras_cdm.attach(model).evaluate(X, LABELS, verbose=0, return_dict=True)
+    right = model.predict(X, verbose=0).argmax(1) == LABELS
+    assert logs["sparse_categorical_accuracy"] == pytest.approx(right.mean())

@@ -11,7 +11,7 @@ from keras_cdm._backend import Tensor
 from keras_cdm.attachment import graphs
 from keras_cdm.attachment.sites.site import INPUT, LINEAR, LOGITS, Site
 from keras_cdm.attachment.sites.structure import Call, Structure
-from keras_cdm.layers.task_loss import TaskLoss
+from keras_cdm.layers.task_loss import TaskLoss, sums_to_one
 
 _ACTIVATIONS = {
     **dict.fromkeys([activations.softmax, ops.softmax, "Softmax"], "softmax"),
@@ -102,9 +102,12 @@ def _linear(layer: Any, x: Tensor) -> Tensor:
 def of_output(output: Tensor, loss: TaskLoss) -> Tensor:
     """The logits behind a model's output."""
     output = output[:, None] if len(output.shape) == 1 else output
-    if not loss.probabilities:
+    if not loss.probabilities and (loss.sigmoid or output.shape[1] == 1):
         return output
     p = ops.cast(output, "float32")
-    logits = ops.log(p + SMALLEST)
+    # A probability that has underflowed gets no gradient, which would be infinite.
+    logits = ops.log(ops.where(p < SMALLEST, SMALLEST, p))
+    if not loss.probabilities:  # the user's code may hide a softmax
+        return ops.where(sums_to_one(p), logits, p)
     # Near 1, a float's spacing is the smallest that 1 − p can be.
     return logits - ops.log(1 - p + 1e-7) if loss.sigmoid or p.shape[1] == 1 else logits
