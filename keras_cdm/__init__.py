@@ -14,7 +14,7 @@ from keras_cdm.layers import (
 )
 from keras_cdm.penalties import cdm_penalty, decov_penalty, edm_penalty, logdet_cdm_penalty
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CDMRegularization",
