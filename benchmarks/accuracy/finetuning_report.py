@@ -48,7 +48,8 @@ def gains_table(tested: Results) -> str:
 
 def heads_table(tested: Results, probed: Results) -> str:
     untrained = [tested[name]["untrained"] for name in probed]
-    rows = {"fit_head": untrained, "Logistic regression": [x["score"] for x in probed.values()]}
+    regression = [x["score"] for x in probed.values()]
+    rows = {"fit_head, no training": untrained, "Logistic regression": regression}
     rows[BASELINE] = [np.mean(tested[name]["methods"][BASELINE]["scores"]) for name in probed]
     lines = [[name, *(f"{x:.1f}" for x in (*row, np.mean(row)))] for name, row in rows.items()]
     return tables.markdown([["Head", *probed, "Mean"], *lines])

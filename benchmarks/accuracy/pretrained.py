@@ -1,6 +1,6 @@
 """The fine-tuning benchmark's tasks, in which a whole pretrained network trains.
 
-No whole network was trained on the held-out ones while the library was developed.
+No pretrained network was fine-tuned whole on the held-out ones while the library was developed.
 """
 
 from collections.abc import Iterator
